@@ -1,0 +1,164 @@
+"""Files by path or URL. Plain paths need no TensorFlow; `gs://` and its kind go through `tf.io.gfile`."""
+
+import glob as local_glob
+import io
+import os
+import re
+import shutil
+import uuid
+from typing import Any, BinaryIO
+
+from gpt_mesh import runtime
+
+
+def is_url(path: str) -> bool:
+    return re.match(r"[a-z][a-z0-9+]+://", path) is not None
+
+
+def join(folder: str, *names: str) -> str:
+    return "/".join([folder.rstrip("/"), *names]) if is_url(folder) else os.path.join(folder, *names)
+
+
+def exists(path: str) -> bool:
+    return _gfile("exists", path) if is_url(path) else os.path.exists(path)
+
+
+def is_dir(path: str) -> bool:
+    return _gfile("isdir", path) if is_url(path) else os.path.isdir(path)
+
+
+def size(path: str) -> int:
+    return _gfile("stat", path).length if is_url(path) else os.path.getsize(path)
+
+
+def modified_ns(path: str) -> int:
+    return _gfile("stat", path).mtime_nsec if is_url(path) else os.stat(path).st_mtime_ns
+
+
+def list_dir(path: str) -> list[str]:
+    """The sorted names in a folder; none if it does not exist."""
+    if not is_dir(path):
+        return []
+    return sorted(
+        name.rstrip("/") for name in (_gfile("listdir", path) if is_url(path) else os.listdir(path))
+    )
+
+
+def glob(pattern: str) -> list[str]:
+    return sorted(_gfile("glob", pattern) if is_url(pattern) else local_glob.glob(pattern, recursive=True))
+
+
+def make_dirs(path: str) -> None:
+    if is_url(path):
+        _gfile("makedirs", path)
+    else:
+        os.makedirs(path, exist_ok=True)
+
+
+def remove(path: str) -> None:
+    """Removes a file, or a folder with all that is in it."""
+    if is_url(path):
+        _gfile("rmtree" if is_dir(path) else "remove", path)
+    elif os.path.isdir(path):
+        shutil.rmtree(path)
+    else:
+        os.remove(path)
+
+
+def rename(source: str, target: str) -> None:
+    if is_url(source):
+        _gfile("rename", source, target, overwrite=True)
+    else:
+        os.replace(source, target)
+
+
+def open_file(path: str, mode: str = "rb") -> BinaryIO:
+    """A binary file: `rb` (seekable), `wb` or `ab`."""
+    if not is_url(path):
+        return open(path, mode)  # type: ignore[return-value]
+    if mode == "rb":
+        return io.BufferedReader(_RemoteFile(path, mode), 1 << 20)
+    return io.BufferedWriter(_RemoteFile(path, mode), 1 << 20)
+
+
+def read_bytes(path: str) -> bytes:
+    with open_file(path) as file:
+        return file.read()
+
+
+def write_bytes(path: str, content: bytes) -> None:
+    """Writes a file that appears whole or not at all."""
+    partial = f"{path}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        with open_file(partial, "wb") as file:
+            file.write(content)
+        sync(partial)
+        rename(partial, path)
+    finally:
+        if exists(partial):
+            remove(partial)
+
+
+def sync(path: str) -> None:
+    """Makes a closed file survive a power cut. A bucket has stored it already."""
+    if not is_url(path):
+        with open(path, "r+b") as file:
+            os.fsync(file.fileno())
+
+
+def _translated(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls into TensorFlow, raising the `OSError` that a local file would."""
+    errors = runtime.tensorflow().errors
+    try:
+        return function(*args, **kwargs)
+    except errors.NotFoundError as error:
+        raise FileNotFoundError(error.message) from None
+    except errors.OpError as error:
+        raise OSError(error.message) from None
+
+
+def _gfile(name: str, *args: Any, **kwargs: Any) -> Any:
+    return _translated(getattr(runtime.tensorflow().io.gfile, name), *args, **kwargs)
+
+
+class _RemoteFile(io.RawIOBase):
+    """A `GFile` as a raw stream, which Python's buffers, decompressors and archives can wrap."""
+
+    def __init__(self, path: str, mode: str) -> None:
+        self._file = _gfile("GFile", path, mode)
+        self._reading = mode == "rb"
+        # GFile opens lazily; a missing file should fail here, and an empty one should exist.
+        if self._reading:
+            _translated(self._file.size)
+        else:
+            self.write(b"")
+
+    def readable(self) -> bool:
+        return self._reading
+
+    def seekable(self) -> bool:
+        return self._reading
+
+    def writable(self) -> bool:
+        return not self._reading
+
+    def readinto(self, buffer: Any) -> int:
+        content = _translated(self._file.read, len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+    def write(self, content: Any) -> int:
+        _translated(self._file.write, bytes(content))
+        return len(content)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        _translated(self._file.seek, offset, whence)
+        return self.tell()
+
+    def tell(self) -> int:
+        return _translated(self._file.tell)
+
+    def close(self) -> None:
+        if not self.closed:
+            _translated(self._file.close)
+        super().close()

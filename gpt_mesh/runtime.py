@@ -1,0 +1,57 @@
+"""Importing TensorFlow: quietly, and with the settings that it reads only once."""
+
+import contextlib
+import functools
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+@functools.cache
+def cpu_flags() -> frozenset[str]:
+    """The instruction sets that Linux lists for this CPU; empty on other systems."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith(("flags", "Features")):
+                return frozenset(line.partition(":")[2].split())
+    return frozenset()
+
+
+@contextlib.contextmanager
+def muted_stderr() -> Iterator[None]:
+    """Holds back what native code writes to stderr, and shows it only if the block fails."""
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") in ("0", "1"):
+        yield
+        return
+    sys.stderr.flush()
+    with tempfile.TemporaryFile() as held:
+        original = os.dup(2)
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except BaseException:
+            held.seek(0)
+            os.write(original, held.read())
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+
+
+@functools.cache
+def tensorflow() -> Any:
+    """The `tensorflow` module. The first call takes seconds, so make it as late as possible."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    if platform.machine() in ("x86_64", "AMD64"):
+        # TensorFlow turns oneDNN on only for recent CPUs, yet its matmuls win on older ones too.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    with muted_stderr():
+        import tensorflow as tf
+    if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
+        tf.get_logger().setLevel("ERROR")
+    return tf
