@@ -1,0 +1,154 @@
+"""The whole config: flat keys outside, small typed groups inside."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from gpt_mesh.config import legacy
+from gpt_mesh.config.declare import checked
+from gpt_mesh.config.layout import Layout, find_misfit, fixed_sizes, parse_mesh_shape, parse_rules
+from gpt_mesh.config.mesh import MeshSettings
+from gpt_mesh.config.model import ARCHITECTURES, ModelSettings
+from gpt_mesh.config.optimizer import OptimizerSettings
+from gpt_mesh.config.reading import find_config, read_json_object
+from gpt_mesh.config.run import DataSettings, RunSettings
+from gpt_mesh.errors import InputError, suggest
+
+GROUPS: dict[str, Any] = {
+    "model": ModelSettings,
+    "optimizer": OptimizerSettings,
+    "data": DataSettings,
+    "run": RunSettings,
+    "mesh": MeshSettings,
+}
+FIELDS = {field.name: field for group in GROUPS.values() for field in dataclasses.fields(group)}
+_GROUP_OF = {field.name: name for name, group in GROUPS.items() for field in dataclasses.fields(group)}
+
+
+class Config(Mapping[str, Any]):
+    """Checked, frozen settings. Read one as `config.n_ctx` or `config["n_ctx"]`."""
+
+    name: str
+    given: dict[str, Any]
+    model: ModelSettings
+    optimizer: OptimizerSettings
+    data: DataSettings
+    run: RunSettings
+    mesh: MeshSettings
+
+    def __init__(self, values: Mapping[str, Any], name: str = "model") -> None:
+        given = _plain(legacy.translate(values))
+        for key in given:
+            if key not in FIELDS:
+                raise InputError(f'No config key is named "{key}". {suggest(key, FIELDS)}')
+        typed = {key: checked(FIELDS[key], value) for key, value in given.items()}
+        typed = ARCHITECTURES[typed.get("architecture", "gpt_neo")] | typed
+        groups = {
+            group: settings(**{key: value for key, value in typed.items() if _GROUP_OF[key] == group})
+            for group, settings in GROUPS.items()
+        }
+        vars(self).update(groups, name=name, given=given)
+        self._check_across_groups()
+
+    @classmethod
+    def load(cls, config: str | os.PathLike, /, **overrides: Any) -> "Config":
+        """Reads a JSON file, or a name in `./configs/` or among the shipped configs."""
+        path = find_config(os.fspath(config))
+        values = read_json_object(path)
+        try:
+            return cls(_overridden(values, overrides), os.path.splitext(os.path.basename(path))[0])
+        except InputError as error:
+            if any(key.partition(".")[0] in str(error) for key in overrides):
+                raise
+            raise InputError(f"{path}: {error}") from None
+
+    def replace(self, /, **overrides: Any) -> "Config":
+        return Config(_overridden(self.given, overrides), self.name)
+
+    @property
+    def batch_size(self) -> int:
+        """Sequences in a step, however the batch was given."""
+        tokens = self.run.train_batch_tokens
+        return tokens // self.model.n_ctx if tokens else self.run.train_batch_size
+
+    @property
+    def model_path(self) -> str:
+        return os.path.expanduser(self.run.model_path or os.path.join("runs", self.name))
+
+    def __getitem__(self, key: str) -> Any:
+        derived = {"train_batch_size": self.batch_size, "model_path": self.model_path}
+        return derived[key] if key in derived else getattr(getattr(self, _GROUP_OF[key]), key)
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in FIELDS:
+            raise AttributeError(key)
+        return self[key]
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        raise AttributeError(f"A Config is frozen; use config.replace({key}=...).")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(FIELDS)
+
+    def __len__(self) -> int:
+        return len(FIELDS)
+
+    def __repr__(self) -> str:
+        return f"Config({self.given!r}, name={self.name!r})"
+
+    def _check_across_groups(self) -> None:
+        if "train_batch_size" in self.given and self.run.train_batch_tokens:
+            raise InputError("train_batch_size and train_batch_tokens both set the batch. Keep one.")
+        if self.run.init_from:
+            return  # The model's shape is not known until that one is opened.
+        self.check_sizes()
+
+    def check_sizes(self) -> None:
+        """Checks that the batch and the mesh fit the model's shape."""
+        tokens, n_ctx = self.run.train_batch_tokens, self.model.n_ctx
+        if tokens and tokens % n_ctx:
+            nearest = max(1, round(tokens / n_ctx)) * n_ctx
+            raise InputError(
+                f"train_batch_tokens: {tokens} is not a multiple of n_ctx {n_ctx}. Use {nearest}."
+            )
+        axes, rules = parse_mesh_shape(self.mesh.mesh_shape), parse_rules(self.mesh.layout)
+        if axes and rules and (misfit := find_misfit(Layout(axes, rules), fixed_sizes(self.model))):
+            raise InputError(misfit)
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """A copy made of JSON's types, so that a checkpoint can store it."""
+    if depth > 16:
+        raise InputError("The config is nested more than 16 levels deep.")
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        return _plain(vars(value), depth)
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = _plain(legacy.translate(values))
+    # Either way of giving the batch replaces the other.
+    for key, other in ("train_batch_size", "train_batch_tokens"), ("train_batch_tokens", "train_batch_size"):
+        if overrides.get(key) is not None:
+            merged.pop(other, None)
+    for path, value in overrides.items():
+        *parents, key = path.split(".")
+        target = merged
+        for parent in parents:
+            if target.get(parent) is None:
+                target[parent] = {}
+            target = target[parent]
+            if not isinstance(target, dict):
+                raise InputError(
+                    f'{path}: "{parent}" has no keys inside it. Set it whole, as {parent}=VALUE.'
+                )
+        target[key] = copy.deepcopy(value)
+    return merged

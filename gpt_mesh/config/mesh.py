@@ -1,0 +1,49 @@
+"""The settings that place a model on devices. They change speed and memory, and only `precision` the numbers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gpt_mesh.config.declare import of_kind, setting
+from gpt_mesh.config.layout import parse_mesh_shape, parse_rules
+
+
+def _mesh_shape(key: str, value: Any) -> str:
+    parse_mesh_shape(of_kind(key, value, str))
+    return value
+
+
+def _layout(key: str, value: Any) -> str:
+    parse_rules(of_kind(key, value, str))
+    return value
+
+
+@dataclass(frozen=True)
+class MeshSettings:
+    device: str = setting("auto", "`auto`, `cpu`, `gpu`, `tpu`, or a plug-in's type such as `xpu`.")
+    device_count: int | None = setting(
+        None, "Devices per process; when absent, all accelerators, or one on a CPU.", least=1, most=4096
+    )
+    tpu: str | None = setting(None, "The TPU to connect to: its name, `local` or `colab`.")
+    mesh_shape: str = setting(
+        "auto", "Named axes and their sizes, such as `x:4,y:2`, or `auto`.", parse=_mesh_shape
+    )
+    layout: str = setting(
+        "auto", "The axis that splits each dimension, such as `batch:x,heads:y`, or `auto`.", parse=_layout
+    )
+    shard_state: str = setting(
+        "none",
+        "What is also split over the batch's axis: `optimizer` is ZeRO-1, `all` is FSDP.",
+        choices=("none", "optimizer", "all"),
+    )
+    tokens_per_mb_per_replica: int | None = setting(
+        None, "Tokens that a device takes at once; a larger batch is accumulated.", least=1
+    )
+    recompute_grad: bool = setting(
+        False, "Keep only each layer's input, and recompute the rest for its gradient."
+    )
+    precision: str = setting(
+        "float32",
+        "The type of matmuls. Weights, optimizer state and checkpoints are always float32.",
+        choices=("float32", "bfloat16", "float16", "auto"),
+    )
+    check_memory: bool = setting(True, "Stop a run that is not expected to fit; `false` tries anyway.")

@@ -1,0 +1,212 @@
+"""The settings that describe a model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gpt_mesh.config.declare import list_of, of_kind, one_of, setting, show
+from gpt_mesh.errors import InputError
+
+MAX_LAYERS = 4096
+ACTIVATIONS = ("gelu", "gelu_erf", "relu", "silu", "sigmoid", "tanh", "selu", "elu", "softplus", "mish")
+ATTENTION_KINDS = ("global", "local", "linear", "none")
+
+# The declared defaults are gpt-neo's, so that its configs keep their meaning.
+_MODERN = {"scale_attention": True, "z_loss": 0.0, "opt_name": "adamw", "beta2": 0.95, "epsilon": 1e-8}
+ARCHITECTURES: dict[str, dict[str, Any]] = {
+    "gpt_neo": {},
+    "gpt2": {**_MODERN, "qkv_bias": True, "scale_by_depth": True},
+    "llama": {
+        **_MODERN,
+        "scale_by_depth": True,
+        "rmsnorm": True,
+        "rotary_emb": True,
+        "mlp_glu": True,
+        "activation_function": "silu",
+        "bias": False,
+    },
+}
+
+
+def _attention_types(key: str, value: Any) -> tuple[str, ...]:
+    """One kind a layer, from a flat list or from gpt-neo's `[[kinds, repeats], ...]`."""
+    kinds: list[str] = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, list | tuple):
+            if len(item) != 2 or not isinstance(item[0], list | tuple):
+                raise InputError(
+                    f'{key}: write ["global", "local"] or [[["global", "local"], 6]], not {show(value)}.'
+                )
+            repeats = of_kind(key, item[1], int)
+            if not 0 <= len(kinds) + repeats * len(item[0]) <= MAX_LAYERS:
+                raise InputError(f"{key}: must describe 1 to {MAX_LAYERS} layers.")
+            kinds += list(item[0]) * repeats
+        else:
+            kinds.append(item)
+    return tuple(one_of(key, kind, ATTENTION_KINDS) for kind in kinds)
+
+
+@dataclass(frozen=True)
+class Experts:
+    moe_num_experts: int = 16
+    moe_hidden_size: int | None = None
+    moe_loss_coef: float = 0.01
+
+
+def _experts(key: str, value: Any) -> Experts:
+    if not isinstance(value, dict):
+        raise InputError(f'{key}: must be an object such as {{"moe_num_experts": 8}}, not {show(value)}.')
+    kinds = {"moe_num_experts": (int, 2), "moe_hidden_size": (int, 1), "moe_loss_coef": (float, 0)}
+    given = {}
+    for name, item in value.items():
+        kind, least = kinds[one_of(key, name, tuple(kinds))]
+        if item is not None:
+            given[name] = of_kind(f"{key}.{name}", item, kind)
+            if given[name] < least:
+                raise InputError(f"{key}.{name}: must be at least {least}, not {item}.")
+    return Experts(**given)
+
+
+def _shape(default: Any, help: str, **rules: Any) -> Any:
+    return setting(default, help, structural=True, **rules)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    architecture: str = _shape("gpt_neo", "Sets the defaults of other keys.", choices=tuple(ARCHITECTURES))
+    n_layer: int = _shape(12, "Layers.", least=1, most=MAX_LAYERS)
+    n_embd: int = _shape(768, "Width of the residual stream.", least=1)
+    n_head: int = _shape(12, "Attention heads.", least=1)
+    n_ctx: int = setting(1024, "Tokens in a sequence.", least=1)
+    n_vocab: int | None = _shape(None, "Token ids; when absent, the tokenizer's.", least=1)
+    n_positions: int | None = _shape(
+        None, "The longest context of the weights; when absent, `n_ctx`.", least=1
+    )
+    n_inner: int | None = _shape(None, "Width inside the MLP; when absent, 4 x `n_embd`.", least=1)
+    n_kv_head: int | None = _shape(
+        None, "Key and value heads (grouped queries); when absent, `n_head`.", least=1
+    )
+    head_size: int | None = _shape(None, "Features in a head; when absent, `n_embd` / `n_head`.", least=1)
+
+    attention_types: tuple[str, ...] | None = _shape(
+        None,
+        "Each layer's attention: `global` (when absent), `local`, `linear` or `none`.",
+        parse=_attention_types,
+    )
+    local_attention_radius: int = _shape(256, "Positions that a local layer sees, its own included.", least=1)
+    num_mem_kv: int = _shape(
+        0, "Learned keys and values that every position of a global layer sees.", least=0
+    )
+    scale_attention: bool = _shape(False, "Divide attention scores by the root of the head size.")
+    qk_norm: bool = _shape(False, "RMS-normalize each head's queries and keys.")
+    rotary_emb: bool = _shape(False, "Rotary positions instead of learned ones.")
+    rotary_base: float = _shape(10000.0, "Base of the rotary frequencies.", least=1)
+    axial_pos_emb: tuple[int, ...] | None = _shape(
+        None, "`[a, b]`: positions from two small tables, with a x b positions.", parse=list_of(int)
+    )
+
+    activation_function: str = _shape(
+        "gelu", "The MLP's activation; `gelu` is the tanh form.", choices=ACTIVATIONS
+    )
+    mlp_glu: bool = _shape(False, "A gated MLP; with `silu` this is SwiGLU.")
+    macaron: bool = _shape(False, "Half an MLP before attention and half after.")
+    moe_layers: tuple[int, ...] | None = _shape(
+        None, "Layers, from 0, whose MLP is a top-2 mixture of experts.", parse=list_of(int)
+    )
+    moe_params: Experts | None = _shape(
+        None,
+        "`moe_num_experts` (16), `moe_hidden_size` (`n_inner`) and `moe_loss_coef` (0.01).",
+        parse=_experts,
+    )
+    moe_activation: str = _shape("relu", "The experts' activation.", choices=ACTIVATIONS)
+
+    rmsnorm: bool = _shape(False, "RMSNorm instead of layer norm.")
+    scalenorm: bool = _shape(False, "Norms in the layers have one scalar gain and no bias.")
+    rezero: bool = _shape(False, "No norms in the layers; each branch has a gain that starts at 0.")
+    norm_epsilon: float = _shape(1e-5, "Added to the variance in norms.", least=0)
+    bias: bool = _shape(True, "Biases in projections and norms; `false` removes all of them.")
+    qkv_bias: bool = _shape(False, "Biases on queries, keys and values too.")
+    share_parameters: bool = _shape(False, "All layers use one set of weights.")
+    no_weight_tie: bool = _shape(False, "An output matrix of its own instead of the embedding.")
+
+    scale_by_depth: bool = setting(
+        False, "Start the projections into the residual stream smaller in deep models."
+    )
+    scale_by_in: bool = setting(False, "Divide the MLP's initial weights by the root of their input width.")
+    embed_dropout: float = setting(0.0, "Dropout on embeddings.", least=0, below=1)
+    attn_dropout: float = setting(0.0, "Dropout on attention weights.", least=0, below=1)
+    res_dropout: float = setting(
+        0.0, "Dropout on each branch before it joins the residual stream.", least=0, below=1
+    )
+    z_loss: float = setting(1e-4, "Weight of the squared log of the softmax's sum in the objective.", least=0)
+
+    @property
+    def vocab_size(self) -> int:
+        assert self.n_vocab is not None, "n_vocab is filled in from the tokenizer before a model is built"
+        return self.n_vocab
+
+    @property
+    def positions(self) -> int:
+        return self.n_positions or self.n_ctx
+
+    @property
+    def inner_size(self) -> int:
+        return self.n_inner or 4 * self.n_embd
+
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_head or self.n_head
+
+    @property
+    def features_per_head(self) -> int:
+        return self.head_size or self.n_embd // self.n_head
+
+    @property
+    def layer_kinds(self) -> tuple[str, ...]:
+        return self.attention_types or ("global",) * self.n_layer
+
+    @property
+    def experts(self) -> Experts:
+        return self.moe_params or Experts()
+
+    def structure(self) -> dict[str, Any]:
+        """The keys that give weights their meaning, spelled out so that equal models compare equal."""
+        fields = self.__dataclass_fields__.values()
+        return {field.name: getattr(self, field.name) for field in fields if field.metadata["structural"]} | {
+            "n_positions": self.positions,
+            "n_inner": self.inner_size,
+            "n_kv_head": self.kv_heads,
+            "head_size": self.features_per_head,
+            "attention_types": self.layer_kinds,
+            "moe_layers": self.moe_layers or None,
+            "moe_params": vars(self.experts) if self.moe_layers else None,
+        }
+
+    def __post_init__(self) -> None:
+        if self.head_size is None and self.n_embd % self.n_head:
+            raise InputError(
+                f"n_head: {self.n_head} does not divide n_embd {self.n_embd}. Change one, or set head_size."
+            )
+        if self.n_head % self.kv_heads:
+            raise InputError(f"n_kv_head: {self.n_kv_head} must divide n_head {self.n_head}.")
+        if len(self.layer_kinds) != self.n_layer:
+            raise InputError(
+                f"attention_types: describes {len(self.layer_kinds)} layers, but n_layer is {self.n_layer}. "
+                "Change one, or set attention_types=null for global attention everywhere."
+            )
+        if self.n_ctx > self.positions:
+            raise InputError(
+                f"n_ctx: {self.n_ctx} is longer than the model's {self.positions} positions. Lower n_ctx."
+            )
+        if self.rotary_emb and self.features_per_head % 2:
+            raise InputError(f"rotary_emb: needs an even head size, not {self.features_per_head}.")
+        if self.axial_pos_emb is not None:
+            sizes = self.axial_pos_emb
+            if len(sizes) != 2 or min(sizes) < 1 or sizes[0] * sizes[1] < self.n_ctx:
+                raise InputError(f"axial_pos_emb: needs two sizes whose product covers n_ctx {self.n_ctx}.")
+        for layer in self.moe_layers or ():
+            if not 0 <= layer < self.n_layer:
+                raise InputError(
+                    f"moe_layers: there is no layer {layer}; they run from 0 to {self.n_layer - 1}."
+                )
+        if self.scalenorm and self.rmsnorm:
+            raise InputError("scalenorm and rmsnorm are two kinds of norm. Set one of them to false.")

@@ -1,0 +1,95 @@
+"""Finding and reading a config file, and reading `key=value` overrides."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from gpt_mesh import files
+from gpt_mesh.config.declare import show
+from gpt_mesh.errors import InputError, suggest
+
+MAX_JSON_BYTES = 64 << 20
+
+
+def shipped_folder() -> Path:
+    """The shipped configs: inside the package once installed, beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def find_config(name: str) -> str:
+    stem = name.removesuffix(".json")
+    folders = ["configs", str(shipped_folder())]
+    is_name = os.path.basename(name) == name
+    for path in [name, *(os.path.join(folder, f"{stem}.json") for folder in folders if is_name)]:
+        if files.exists(path) and not files.is_dir(path):
+            return path
+    if is_name and stem == name:
+        known = {
+            entry[:-5] for folder in folders for entry in files.list_dir(folder) if entry.endswith(".json")
+        }
+        raise InputError(
+            f'No config is named "{name}" in ./configs or among the shipped ones. {suggest(name, known)}'
+        )
+    raise InputError(
+        f'{name}: no such config file. Give a JSON file, or the name of a config such as "tiny".'
+    )
+
+
+def read_json_object(path: str) -> dict[str, Any]:
+    """The JSON object in a file, in whichever encoding an editor saved it."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key, value in pairs:
+            if values.setdefault(key, value) is not value and values[key] != value:
+                raise InputError(
+                    f'{path}: "{key}" is given twice, as {show(values[key])} and {show(value)}. Keep one.'
+                )
+        return values
+
+    try:
+        if files.size(path) > MAX_JSON_BYTES:
+            raise InputError(
+                f"{path}: is over {MAX_JSON_BYTES >> 20} MiB, too large for a JSON file of settings."
+            )
+        content = files.read_bytes(path)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror or error}).") from None
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    try:
+        values = json.loads(text, object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}: line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
+            "Look for a missing or trailing comma, single quotes or a comment."
+        ) from None
+    except InputError:
+        raise
+    except (RecursionError, ValueError):
+        raise InputError(
+            f"{path}: holds JSON that is nested too deeply, or a number that is too long."
+        ) from None
+    if not isinstance(values, dict):
+        raise InputError(f'{path}: must hold one JSON object, such as {{"n_layer": 4}}.')
+    return values
+
+
+def parse_overrides(arguments: Iterable[str], text_keys: Iterable[str] = ()) -> dict[str, Any]:
+    """A value is JSON where it parses as JSON, else a string. For `text_keys`, so is a number: a folder may be named 1."""
+    overrides: dict[str, Any] = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not key:
+            raise InputError(f'"{argument}" is not an override. Write key=value, such as train_steps=100.')
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError):
+            value = text
+        overrides[key] = text if key in text_keys and isinstance(value, int | float) else value
+    return overrides

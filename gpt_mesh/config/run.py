@@ -1,0 +1,67 @@
+"""The settings of a run: its data, its length and what it does along the way."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from gpt_mesh.config.declare import setting, show
+from gpt_mesh.errors import InputError
+
+
+def _datasets(key: str, value: Any) -> Any:
+    """Freezes the value; the data readers know what its entries mean."""
+
+    def entry(item: Any, depth: int) -> Any:
+        if isinstance(item, str | os.PathLike):
+            return os.fspath(item)
+        if isinstance(item, list | tuple) and item and depth < 2:
+            return tuple(entry(part, depth + 1) for part in item)
+        if depth == 2 and (item is None or isinstance(item, int | float)):
+            return item
+        raise InputError(f"{key}: must be a path, a dataset id, or a list of them, not {show(value)}.")
+
+    return entry(value, 0)
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    datasets: str | tuple | None = setting(
+        None, "Training data: a path, a dataset id, or a list of them with weights.", parse=_datasets
+    )
+    eval_datasets: str | tuple | None = setting(
+        None, "Held-out data; when absent, the held-out part of `datasets`.", parse=_datasets
+    )
+    tokenizer: str | None = setting(
+        None, "For data that names none: `gpt2` (when absent), `bytes`, a hub name or a path."
+    )
+    shuffle: bool = setting(True, "`false` reads the stream in order.")
+    overfit_batch: bool = setting(False, "Repeat the first batch.")
+    mask_documents: bool = setting(False, "Attention does not reach back past an end-of-text token.")
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    model_path: str | None = setting(None, "The run's folder; when absent, `runs/` plus the config's name.")
+    init_from: str | None = setting(None, "A model whose weights, shape and tokenizer start the run.")
+    seed: int = setting(0, "Fixes the initial weights, the data order and dropout.", least=0)
+    train_steps: int = setting(1000, "The step at which training ends.", least=0, below=2**31)
+    train_batch_size: int = setting(8, "Sequences in a step, over all devices.", least=1, below=2**31)
+    train_batch_tokens: int | None = setting(
+        None, "The batch in tokens, instead of `train_batch_size`.", least=1
+    )
+    eval_batch_size: int | None = setting(
+        None, "Sequences in an evaluation batch; when absent, one micro-batch.", least=1
+    )
+    eval_steps: int = setting(20, "Batches in an evaluation during training; 0 is no evaluation.", least=0)
+    predict_batch_size: int = setting(16, "The most samples that are generated at once.", least=1)
+    iterations: int = setting(1, "On a TPU, steps in one call from the host (at most 100 are used).", least=1)
+    steps_per_checkpoint: int = setting(
+        5000, "Steps between checkpoints; the last step always saves.", least=0
+    )
+    steps_per_eval: int | None = setting(
+        None, "Steps between evaluations; when absent, at each checkpoint.", least=0
+    )
+    steps_per_sample: int = setting(0, "Steps between samples.", least=0)
+    keep_checkpoints: int = setting(
+        3, "Newest checkpoints to keep, beside the best one; 0 keeps all.", least=0
+    )
