@@ -1,0 +1,40 @@
+"""Optional repairs to text. Both change it for good, so neither runs unasked."""
+
+import dataclasses
+import re
+
+# WikiText was published with spaces around its punctuation. These rules take them out again, in order.
+_WIKITEXT_RULES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r" @([-,.])@ ", r"\1"),
+        (r" ([:;.!?,])(?= |$|\n)", r"\1"),
+        (r"([(\[{]) +", r"\1"),
+        (r" +([)\]}])", r"\1"),
+        (r'" +([^"\n]*?) +"', r'"\1"'),
+        (r" ('(?:s|t|d|m|re|ve|ll)\b|n't\b)", r"\1"),
+        (r"(?<=s) '(?= )", "'"),
+        (r"(?<==) (?==)", ""),
+        (r" ° ", "°"),
+        (r" ?\n ?", "\n"),
+    )
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Cleaning:
+    ftfy: bool = False
+    wikitext: bool = False
+
+    def __bool__(self) -> bool:
+        return self.ftfy or self.wikitext
+
+    def apply(self, texts: list[str]) -> list[str]:
+        if self.ftfy:
+            import ftfy
+
+            texts = [ftfy.fix_text(text) for text in texts]
+        if self.wikitext:
+            for pattern, replacement in _WIKITEXT_RULES:
+                texts = [pattern.sub(replacement, text) for text in texts]
+        return texts
