@@ -20,7 +20,7 @@ _CONTROLS = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 
 def decode(stream: IO[bytes], name: str, reading: Reading) -> Iterator[str]:
-    """The text in chunks. Bytes that are not UTF-8 become lone surrogates, so readers can name their record."""
+    """The text in chunks. Bytes that are not UTF-8 become lone surrogates, for readers to locate."""
     chunk = stream.read(CHUNK)
     encoding = _marked_encoding(chunk) or reading.options.encoding or _wide_encoding(chunk)
     if encoding is None and is_binary(chunk):

@@ -52,11 +52,11 @@ def find_inputs(
         paths = [path for path in _expand(name, tally, ignore) if not ignore(path)]
         if not paths:
             raise InputError(
-                f"{name}: holds no corpus file. Use {', '.join(FORMATS)}, plain, compressed or in an archive. "
-                "A file of another extension is read when it is named or matched by a glob."
+                f"{name}: holds no corpus file. Use {', '.join(FORMATS)}, plain, compressed or in an "
+                "archive. A file of another extension is read when it is named or matched by a glob."
             )
         for path in paths:
-            entry = _stat(path)
+            entry = stat(path)
             if absolute(path) in found:
                 tally.skip("files that were named twice", path)
             elif entry.size == 0:
@@ -147,7 +147,7 @@ def _walk(folder: str, tally: Tally, ignore: Callable[[str], bool], seen: set[st
             yield from _walk(path, tally, ignore, seen)
 
 
-def _stat(path: str) -> Input:
+def stat(path: str) -> Input:
     try:
         size = files.size(path)
     except OSError as error:

@@ -13,15 +13,16 @@ def note(message: str) -> None:
 
 
 class Progress:
-    """Counts bytes. Work that ends within a second shows nothing."""
+    """Work that ends within a second shows nothing."""
 
-    def __init__(self, label: str, total: int | None, done: int = 0) -> None:
+    def __init__(self, label: str, total: int | None, done: int = 0, unit: str = "B") -> None:
+        self._unit = unit
         self._label, self._total, self._initial, self._done = label, total, done, done
         self._started = self._printed = time.monotonic()
         self._bar = None
         if sys.stderr.isatty():
             self._bar = tqdm(
-                desc=label, total=total, initial=done, unit="B", unit_scale=True, delay=1, leave=False
+                desc=label, total=total, initial=done, unit=unit, unit_scale=True, delay=1, leave=False
             )
 
     def __enter__(self) -> "Progress":
@@ -47,7 +48,7 @@ class Progress:
                 now - self._started,
                 ncols=0,
                 prefix=self._label,
-                unit="B",
+                unit=self._unit,
                 unit_scale=True,
                 postfix=detail or None,
                 initial=self._initial,

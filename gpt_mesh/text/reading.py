@@ -33,7 +33,7 @@ class ReadOptions:
                 b"a".decode(self.encoding, "ignore")  # Refuses codecs such as "hex", which give no text.
         except LookupError:
             raise InputError(
-                f'--encoding: no text encoding is named "{self.encoding}". Use a name such as utf-8 or cp1251.'
+                f'--encoding: no text encoding is named "{self.encoding}". Use one such as utf-8 or cp1251.'
             ) from None
 
 
@@ -90,7 +90,7 @@ class Reading:
         self.tally.skip(reason, error.where)
 
     def field(self, names: list[str]) -> str | None:
-        """The key or column that holds the text: the exact name, else the only one that is written like it."""
+        """The key or column that holds the text: the exact name, else the only one written like it."""
         key = self.options.text_key
         if key in names:
             return key

@@ -27,7 +27,7 @@ class Tokenizer:
         backend.encode_special_tokens = True
         self._backend = backend
         self.name = name
-        self.eos_id: int = backend.token_to_id(eos_token)
+        self.eos_id = next(id_ for id_, token in self.special_tokens.items() if token == eos_token)
         self.n_vocab: int = max(backend.get_vocab().values()) + 1
         self._ids_are_bytes = self.n_vocab == 257 and self._rules == _rules(_bytes_backend())
 

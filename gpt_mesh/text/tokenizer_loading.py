@@ -27,7 +27,7 @@ _FORMS = (
 
 
 def load_tokenizer(spec: str) -> Tokenizer:
-    """Loads `gpt2`, `bytes`, a hub name, `hf:NAME`, a `tokenizer.json`, or a folder that holds a tokenizer."""
+    """Loads `gpt2`, `bytes`, a hub name, `hf:NAME`, a `tokenizer.json`, or a tokenizer's folder."""
     spec = str(spec)
     if spec == "bytes":
         return bytes_tokenizer()

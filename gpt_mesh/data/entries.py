@@ -1,0 +1,39 @@
+"""The value of `datasets`: names, with or without weights."""
+
+import json
+import math
+import os
+from typing import Any, NamedTuple
+
+from gpt_mesh.errors import InputError
+
+
+class Entry(NamedTuple):
+    name: str
+    weight: float | None = None
+
+
+def parse_entries(key: str, value: Any) -> list[Entry]:
+    if value is None:
+        return []
+    # One entry may stand without a list around it.
+    is_list = isinstance(value, list | tuple) and all(
+        isinstance(item, str | os.PathLike | list | tuple) for item in value
+    )
+    return [_entry(key, item) for item in (value if is_list else [value])]
+
+
+def _entry(key: str, item: Any) -> Entry:
+    parts = list(item) if isinstance(item, list | tuple) else [item]
+    if len(parts) not in (1, 2, 4) or not isinstance(parts[0], str | os.PathLike) or not os.fspath(parts[0]):
+        raise InputError(
+            f"{key}: {json.dumps(item, default=str)} is not a dataset. Write a path or id, [path, weight], "
+            "or gpt-neo's [id, stitch, mode, weight]."
+        )
+    name, weight = os.fspath(parts[0]), parts[-1] if len(parts) > 1 else None
+    is_number = isinstance(weight, int | float) and not isinstance(weight, bool)
+    if weight is not None and not (is_number and 0 <= weight < math.inf):
+        raise InputError(
+            f"{key}: the weight of {name} must be a number, 0 or more, not {json.dumps(weight)}."
+        )
+    return Entry(name, weight)

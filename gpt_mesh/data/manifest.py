@@ -1,0 +1,99 @@
+"""`dataset.json`: a gpt-neo dataset config that also lists each shard with its index and checksums."""
+
+import dataclasses
+import functools
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from gpt_mesh import files
+from gpt_mesh.data import llmc
+from gpt_mesh.data.formats import decode_records
+from gpt_mesh.data.token_file import BlockFile, TokenFile, damaged
+from gpt_mesh.errors import InputError
+
+VERSION = 1
+NAME = "dataset.json"
+SPLITS = ("train", "eval")
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    file: str
+    bytes: int
+    tokens: int
+    max_id: int
+    sha256: str
+    blocks: list[list[int]]
+
+
+class Manifest:
+    def __init__(self, path: str) -> None:
+        self.path, self.folder = path, os.path.dirname(path) or "."
+        try:
+            self.values: dict[str, Any] = json.loads(files.read_bytes(path))
+            version = self.values["version"]
+            if version == VERSION:
+                self.name, self.format = str(self.values["name"]), str(self.values["format"])
+                self.n_vocab, self.eos_id = int(self.values["n_vocab"]), int(self.values["eos_id"])
+                self.fingerprint = str(self.values["tokenizer"]["fingerprint"])
+                self.documents = {split: int(self.values["splits"][split]["documents"]) for split in SPLITS}
+                self.shards = {
+                    split: [Shard(**shard) for shard in self.values["shards"][split]] for split in SPLITS
+                }
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            problem = f"no {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"{path}: is damaged ({problem}). Copy it again, or tokenize again.") from None
+        if version != VERSION:
+            raise InputError(
+                f"{path}: has format version {version!r}, and this gpt-mesh reads version {VERSION}. "
+                "Upgrade gpt-mesh."
+            )
+
+    def open(self, shards: list[Shard]) -> list[TokenFile]:
+        """Checks that the shards are there at their full size, and reads none of them."""
+        with ThreadPoolExecutor(16 if files.is_url(self.folder) else 1) as pool:
+            return list(pool.map(self._open, shards))
+
+    def _open(self, shard: Shard) -> TokenFile:
+        path = files.join(self.folder, shard.file)
+        try:
+            size = files.size(path)
+        except OSError:
+            raise damaged(path, f"it is missing, though {self.path} lists it") from None
+        if size != shard.bytes:
+            raise damaged(path, f"it has {size:,} bytes, and {self.path} says {shard.bytes:,}")
+        blocks = np.array(shard.blocks, np.int64).reshape(-1, 3)
+        if self.format == "tfrecord":
+            return BlockFile(path, self.format, shard.sha256, shard.max_id, blocks, decode_records)
+        decode = functools.partial(np.frombuffer, dtype=llmc.dtype_for(self.n_vocab))
+        return BlockFile(path, self.format, shard.sha256, shard.max_id, blocks, decode, llmc.HEADER_BYTES)
+
+
+def manifests_in(folder: str) -> list[Manifest]:
+    """A folder has several when gpt-neo's tool has written to it under several names."""
+    paths = [files.join(folder, name) for name in files.list_dir(folder) if not name.startswith(".")]
+    return [Manifest(path) for path in paths if is_manifest(path)]
+
+
+def is_manifest(path: str) -> bool:
+    """People's own corpora are called dataset.json too. Ours starts with its writer's name."""
+    name = os.path.basename(path)
+    if not (name == NAME or name.endswith(f".{NAME}")) or not files.exists(path) or files.is_dir(path):
+        return False
+    with files.open_file(path) as file:
+        head = file.read(1 << 16).replace(b"\0", b"")
+    return b'"writer":"gpt-mesh"' in b"".join(head.split())
+
+
+def to_json(values: dict[str, Any], shards: dict[str, list[Shard]]) -> bytes:
+    """Indented for people, but for the shards, which take one line each."""
+    lists = []
+    for split in SPLITS:
+        lines = [f"\n      {json.dumps(vars(shard), separators=(',', ':'))}" for shard in shards[split]]
+        lists.append(f'    "{split}": [{",".join(lines)}\n    ]')
+    top = json.dumps(values, indent=2).removesuffix("\n}")
+    return (top + ',\n  "shards": {\n' + ",\n".join(lists) + "\n  }\n}\n").encode()

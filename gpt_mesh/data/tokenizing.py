@@ -1,0 +1,227 @@
+"""From a corpus to a dataset folder: streaming, parallel, and able to go on after a kill."""
+
+import base64
+import collections
+import contextlib
+import functools
+import glob
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpt_mesh import files
+from gpt_mesh.data import manifest, workers
+from gpt_mesh.data.cache import digest
+from gpt_mesh.data.holdout import Holdout
+from gpt_mesh.data.manifest import SPLITS, Manifest, Shard
+from gpt_mesh.data.output_folder import OutputFolder
+from gpt_mesh.data.shard_writer import ShardWriter
+from gpt_mesh.data.text_batches import Position, TextBatch, text_batches
+from gpt_mesh.data.tokenize_options import TokenizeOptions
+from gpt_mesh.errors import InputError, RunError
+from gpt_mesh.text import Tokenizer
+from gpt_mesh.text.inputs import TFDS, Input, absolute, find_inputs
+from gpt_mesh.text.pieces import encode
+from gpt_mesh.text.progress import Progress, note
+from gpt_mesh.text.reading import Tally
+from gpt_mesh.text.tfds_documents import tfds_identity
+
+_NO_IDS = np.empty(0, np.uint32)
+
+
+def tokenize(
+    names: Sequence[str],
+    output_dir: str,
+    tokenizer: Tokenizer,
+    options: TokenizeOptions,
+    *,
+    processes: int | None = None,
+    overwrite: bool = False,
+    wait: bool = False,
+) -> Manifest:
+    """Writes the dataset, or returns the one that is there if it came from the same input and settings."""
+    folder = OutputFolder(str(output_dir), options.name, tokenizer, overwrite)
+    tally = Tally()
+    inputs = find_inputs(names, tally, folder.owns)
+    job = _Job(inputs, tokenizer, options, folder, tally)
+    with folder.locked(wait):
+        finished = folder.finished()
+        is_repeatable = all(source.size is not None or source.path.startswith(TFDS) for source in inputs)
+        if finished and not overwrite and is_repeatable and finished.values.get("source") == job.signature():
+            finished.open([*finished.shards["train"], *finished.shards["eval"]])
+            return finished
+        try:
+            with folder.staged():
+                if overwrite:
+                    folder.discard_state()
+                job.resume()
+                job.run(processes or workers.usable_cores())
+                if not job.counts["tokens"]:
+                    problem = f"{', '.join(map(str, names[:3]))}: there is no text to write."
+                    raise InputError(" ".join([problem, *(f"{line}." for line in job.tally.lines())]))
+                return folder.publish(job.describe(), job.shards)
+        except OSError as error:
+            raise RunError(
+                f"{output_dir}: cannot be written ({error.strerror or error}). Make room, then run the same "
+                "command to go on."
+            ) from None
+
+
+def identity(source: Input) -> str:
+    return tfds_identity(source.path)[0] if source.path.startswith(TFDS) else source.identity
+
+
+class _Encoded(NamedTuple):
+    batch: TextBatch
+    ids: dict[str, np.ndarray]
+    counts: collections.Counter[str]
+
+
+class _Job:
+    def __init__(
+        self,
+        inputs: list[Input],
+        tokenizer: Tokenizer,
+        options: TokenizeOptions,
+        folder: OutputFolder,
+        tally: Tally,
+    ) -> None:
+        self._inputs, self._tokenizer, self._options, self._folder = inputs, tokenizer, options, folder
+        self._layout = options.layout(tokenizer)
+        self._separator = np.array(options.separator_ids(tokenizer), np.uint32)
+        self._identities = [identity(source) for source in inputs]
+        self._start = Position(tally, Holdout(options.eval_fraction))
+        self._pending = dict.fromkeys(SPLITS, _NO_IDS)
+        self.shards: dict[str, list[Shard]] = {split: [] for split in SPLITS}
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.tally = tally
+
+    def signature(self, inputs: int | None = None) -> str:
+        """Stands for the settings and the first `inputs` inputs, or all of them."""
+        return digest(self._options.signature(self._tokenizer), *self._identities[:inputs])
+
+    def resume(self) -> None:
+        if (saved := self._folder.load_state()) is None:
+            return
+        state, self.shards = saved
+        self._start = Position.from_json(state["position"])
+        # Later inputs may have changed: someone who repairs a broken line should not start again.
+        if state["signature"] != self.signature(self._start.input) or self._start.input >= len(self._inputs):
+            raise InputError(
+                f"{self._folder.staging}: is an unfinished run with other input or settings. Repeat its "
+                "command to go on, or add --overwrite to start again."
+            )
+        self.counts, self.tally = collections.Counter(state["counts"]), self._start.tally.copy()
+        self._pending = {split: np.frombuffer(base64.b64decode(state[split]), "<u4") for split in SPLITS}
+        note(f"Going on after {self.counts['tokens']:,} tokens that an earlier run wrote.")
+
+    def run(self, processes: int) -> None:
+        writers = {
+            split: ShardWriter(
+                self._layout, split, self._folder.staging, self.shards[split], self._pending[split]
+            )
+            for split in SPLITS
+        }
+        sizes = [source.size or 0 for source in self._inputs]
+        batches = text_batches(self._inputs, self._tokenizer, self._options, self._start, self.tally)
+        with contextlib.ExitStack() as stack:
+            for writer in writers.values():
+                stack.callback(writer.close)
+            progress = stack.enter_context(
+                Progress("tokenizing", sum(sizes) or None, sum(sizes[: self._start.input]))
+            )
+            clean = stack.enter_context(workers.cleaner(self._options.cleaning, processes))
+            results = workers.ordered_map(functools.partial(self._encode, clean), batches, processes)
+            for batch, ids, counts in stack.enter_context(contextlib.closing(results)):
+                self.counts.update(counts)
+                writers["eval"].write(ids["eval"])
+                if writers["train"].write(ids["train"]):
+                    writers["eval"].end_early()
+                    self._save(batch.after, writers)
+                progress.reach(
+                    batch.bytes_read or self.counts["characters"], f"{self.counts['tokens']:,} tokens"
+                )
+            for writer in writers.values():
+                writer.finish()
+        if short := self.counts["short documents"]:
+            self.tally.skipped[f"documents of under {self._options.minimum_size} tokens"] = short
+        if cleaned := self.counts["cleaned"]:
+            self.tally.converted["texts by cleaning"] = cleaned
+
+    def _encode(self, clean: Callable[[list[str]], list[str]], batch: TextBatch) -> _Encoded:
+        pieces, counts = batch.pieces, collections.Counter[str]()
+        counts["characters"] = sum(len(piece.text) for piece in pieces)
+        if self._options.cleaning:
+            texts = clean([text for piece in pieces for text in (piece.text, piece.context)])
+            counts["cleaned"] = sum(
+                piece.text != text for piece, text in zip(pieces, texts[::2], strict=True)
+            )
+            pieces = [
+                piece._replace(text=text, context=context)
+                for piece, text, context in zip(pieces, texts[::2], texts[1::2], strict=True)
+            ]
+        parts = {split: [_NO_IDS] for split in SPLITS}
+        separator_first = self._options.format == "bin"  # As llm.c has it.
+        for piece, ids in zip(pieces, encode(pieces, self._tokenizer), strict=True):
+            if piece.starts and piece.ends and len(ids) < self._options.minimum_size:
+                counts.update({"short documents": 1, "short tokens": len(ids)})
+                continue
+            split = SPLITS[piece.held_out]
+            counts[split] += piece.starts
+            if separator_first and piece.starts:
+                parts[split].append(self._separator)
+            parts[split].append(ids)
+            if not separator_first and piece.ends:
+                parts[split].append(self._separator)
+        joined = {split: np.concatenate(parts[split]) for split in SPLITS}
+        counts["tokens"] = sum(map(len, joined.values()))
+        return _Encoded(batch, joined, counts)
+
+    def _save(self, position: Position, writers: dict[str, ShardWriter]) -> None:
+        state = {
+            "signature": self.signature(position.input),
+            "position": position.to_json(),
+            "counts": self.counts,
+        }
+        pending = {
+            split: base64.b64encode(writers[split].pending.astype("<u4").data).decode() for split in SPLITS
+        }
+        self._folder.save_state(state | pending, self.shards)
+
+    def describe(self) -> dict[str, Any]:
+        """All of `dataset.json` but its shards."""
+        folder, tokenizer, counts = absolute(self._folder.path), self._tokenizer, self.counts
+        patterns = {split: files.join(glob.escape(folder), self._layout.pattern(split)) for split in SPLITS}
+        return {
+            "writer": "gpt-mesh",
+            "version": manifest.VERSION,
+            "name": self._options.name,
+            "format": self._options.format,
+            "chunk_size": self._options.chunk_size if self._options.format == "tfrecord" else None,
+            "path": patterns["train"],
+            "eval_path": patterns["eval"] if self.shards["eval"] else "",
+            "n_vocab": tokenizer.n_vocab,
+            "eos_id": int(self._separator[-1]),
+            "padding_id": tokenizer.n_vocab,
+            "tokenizer_is_pretrained": False,
+            "tokenizer_path": files.join(folder, "tokenizer.json"),
+            "tokenizer": {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint},
+            "documents": counts["train"] + counts["eval"],
+            "tokens": counts["tokens"],
+            "splits": {
+                split: {
+                    "documents": counts[split],
+                    "tokens": sum(shard.tokens for shard in self.shards[split]),
+                }
+                for split in SPLITS
+            },
+            "source": self.signature(),
+            "report": {
+                "inputs": len(self._inputs),
+                "characters": counts["characters"],
+                "documents": counts["train"] + counts["eval"] + counts["short documents"],
+                "skipped_tokens": counts["short tokens"],
+                **vars(self.tally),
+            },
+        }
