@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gpt_mesh import files
@@ -15,11 +16,18 @@ if TYPE_CHECKING:
 _PROBE = "Let N be 5 ,  it's Ａ café ✓ .\n\tEnd"  # noqa: RUF001
 
 
-def add_tokenize(parser: argparse.ArgumentParser) -> None:
-    _add_input(parser)
+def add_tokenize(parser: argparse.ArgumentParser, output_dir: str | None = None) -> None:
+    _add_input(parser, output_dir)
     add = parser.add_argument
     add("--tokenizer", default="gpt2", help="gpt2 (default), bytes, a hub name, a tokenizer.json or a folder")
     add("--eval-fraction", type=float, default=0.0, metavar="F", help="share of the text to hold out")
+    add(
+        "--eval-input",
+        action="append",
+        default=[],
+        metavar="INPUT",
+        help="hold out all of this; may be repeated",
+    )
     add("--format", choices=["tfrecord", "bin"], default="tfrecord", help="gpt-neo's (default) or llm.c's")
     add(
         "--chunk-size", type=int, metavar="N", help="a tfrecord holds N + 1 ids (2048); any n_ctx can read it"
@@ -44,7 +52,7 @@ def add_train_tokenizer(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--vocab-size", type=int, required=True, metavar="N", help="ids in all, 258 or more")
 
 
-def _add_input(parser: argparse.ArgumentParser) -> None:
+def _add_input(parser: argparse.ArgumentParser, output_dir: str | None = None) -> None:
     add = parser.add_argument
     add(
         "inputs",
@@ -52,7 +60,13 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
         metavar="INPUT",
         help="a corpus file, archive, folder or glob; tfds:NAME; - for stdin",
     )
-    add("--output-dir", required=True, metavar="DIR", help="where to write; other files there are left alone")
+    add(
+        "--output-dir",
+        required=not output_dir,
+        default=output_dir,
+        metavar="DIR",
+        help="where to write; other files there are left alone",
+    )
     add("--overwrite", action="store_true", help="replace an earlier result in that folder")
     add("--text-key", default="text", metavar="KEY", help="the JSON key or the column with the text (text)")
     add("--split-on", metavar="TEXT", help="start a new document at this text, such as '<|endoftext|>'")
@@ -81,7 +95,9 @@ def run_tokenize(args: argparse.Namespace) -> None:
     )
     if args.format == "bin" and args.chunk_size is not None:
         print("--chunk-size has no effect on --format bin, which has no records.", file=sys.stderr)
-    write_dataset(args.inputs, args.output_dir, args.tokenizer, options, args.processes, args.overwrite)
+    write_dataset(
+        args.inputs, args.output_dir, args.tokenizer, options, args.processes, args.overwrite, args.eval_input
+    )
 
 
 def write_dataset(
@@ -91,6 +107,7 @@ def write_dataset(
     options: "TokenizeOptions",
     processes: int | None,
     overwrite: bool,
+    held_out: Sequence[str] = (),
 ) -> dict:
     """Tokenizes and prints the report. Returns the content of `dataset.json`."""
     from gpt_mesh.data.tokenizing import tokenize
@@ -105,14 +122,16 @@ def write_dataset(
             f"{tokenizer.name} is a lossy tokenizer: its ids do not decode to the exact text.",
             file=sys.stderr,
         )
-    values = tokenize(inputs, folder, tokenizer, options, processes=processes, overwrite=overwrite).values
+    values = tokenize(
+        inputs, folder, tokenizer, options, held_out=held_out, processes=processes, overwrite=overwrite
+    ).values
     report, splits = values["report"], values["splits"]
     lines = [
         f"Read      {_count(report['documents'], 'document')}, {_count(report['characters'], 'character')}, "
         f"{_count(values['tokens'] + report['skipped_tokens'], 'token')} with end-of-text",
         f"Wrote     {_amount(values)} to {folder} ({options.format}, tokenizer {tokenizer.name})",
     ]
-    if options.eval_fraction:
+    if options.eval_fraction or held_out:
         lines += [f"Training  {_amount(splits['train'])}", f"Held out  {_amount(splits['eval'])}"]
     lines += Tally(report["skipped"], report["converted"], report["first_seen"]).lines()
     if report["skipped_tokens"]:

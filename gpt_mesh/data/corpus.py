@@ -14,6 +14,7 @@ from gpt_mesh.data.entries import Entry, parse_entries
 from gpt_mesh.data.order import BLOCK_TOKENS, Order, count_sequences
 from gpt_mesh.data.pairs import PairStream
 from gpt_mesh.data.stream import Stream, TokenStream
+from gpt_mesh.data.token_datasets import check_one_tokenizer
 from gpt_mesh.errors import InputError
 from gpt_mesh.text import Tokenizer
 from gpt_mesh.text.progress import note
@@ -63,7 +64,7 @@ def open_corpus(
             )
     found = [opened[index] for index in range(len(wanted))]
     if len({dataset.tokenizer for dataset in found} - {None}) > 1:
-        lookup.check_one_tokenizer(found)
+        check_one_tokenizer(found)
     return Corpus(
         entries, found[: len(entries)], found[len(entries) :], chosen, n_ctx, seed if shuffle else None
     )

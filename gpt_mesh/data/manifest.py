@@ -80,13 +80,15 @@ def manifests_in(folder: str) -> list[Manifest]:
 
 
 def is_manifest(path: str) -> bool:
-    """People's own corpora are called dataset.json too. Ours starts with its writer's name."""
+    """People's own corpora are called dataset.json too. Ours names its writer."""
     name = os.path.basename(path)
     if not (name == NAME or name.endswith(f".{NAME}")) or not files.exists(path) or files.is_dir(path):
         return False
     with files.open_file(path) as file:
-        head = file.read(1 << 16).replace(b"\0", b"")
-    return b'"writer":"gpt-mesh"' in b"".join(head.split())
+        edges = file.read(4096)
+        file.seek(max(0, files.size(path) - 4096) & ~3)  # In case an editor has sorted the keys.
+        edges += file.read()
+    return b'"writer":"gpt-mesh"' in b"".join(edges.replace(b"\0", b"").split())
 
 
 def to_json(values: dict[str, Any], shards: dict[str, list[Shard]]) -> bytes:

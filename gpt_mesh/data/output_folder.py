@@ -160,8 +160,11 @@ class OutputFolder:
         return paths
 
     def _has_tokenizer(self) -> bool:
-        if not files.exists(files.join(self.path, "tokenizer.json")):
+        path = files.join(self.path, "tokenizer.json")
+        if not files.exists(path):
             return False
+        if files.read_bytes(path) == self._tokenizer.to_json().encode():
+            return True
         try:
             return load_tokenizer(self.path).fingerprint == self._tokenizer.fingerprint
         except InputError:

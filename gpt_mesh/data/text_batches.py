@@ -58,6 +58,8 @@ def text_batches(
         stretches = holdout.assign(
             gather(documents, tokenizer, _STRETCH), tokenizer, index == len(inputs) - 1
         )
+        if source.held_out:
+            stretches = (stretch._replace(held_out=True) for stretch in stretches)
         caught_up = index > start.input or not start.batches
         for pieces in _grouped(piece for stretch in stretches for piece in divide(stretch, tokenizer, size)):
             content = "".join(f"{piece.text}{piece.ends:d}{piece.held_out:d}" for piece in pieces)

@@ -13,6 +13,7 @@ import numpy as np
 from gpt_mesh import files
 from gpt_mesh.data import manifest, workers
 from gpt_mesh.data.cache import digest
+from gpt_mesh.data.formats import has_token_extension
 from gpt_mesh.data.holdout import Holdout
 from gpt_mesh.data.manifest import SPLITS, Manifest, Shard
 from gpt_mesh.data.output_folder import OutputFolder
@@ -26,6 +27,7 @@ from gpt_mesh.text.pieces import encode
 from gpt_mesh.text.progress import Progress, note
 from gpt_mesh.text.reading import Tally
 from gpt_mesh.text.tfds_documents import tfds_identity
+from gpt_mesh.text.tokenizer import BatchEncoder
 
 _NO_IDS = np.empty(0, np.uint32)
 
@@ -36,6 +38,7 @@ def tokenize(
     tokenizer: Tokenizer,
     options: TokenizeOptions,
     *,
+    held_out: Sequence[str] = (),
     processes: int | None = None,
     overwrite: bool = False,
     wait: bool = False,
@@ -43,7 +46,9 @@ def tokenize(
     """Writes the dataset, or returns the one that is there if it came from the same input and settings."""
     folder = OutputFolder(str(output_dir), options.name, tokenizer, overwrite)
     tally = Tally()
-    inputs = find_inputs(names, tally, folder.owns)
+    if held_out and options.eval_fraction:
+        raise InputError("--eval-input and --eval-fraction both choose the held-out text. Give one of them.")
+    inputs = _inputs(names, held_out, tally, folder)
     job = _Job(inputs, tokenizer, options, folder, tally)
     with folder.locked(wait):
         finished = folder.finished()
@@ -68,8 +73,22 @@ def tokenize(
             ) from None
 
 
+def _inputs(names: Sequence[str], held_out: Sequence[str], tally: Tally, folder: OutputFolder) -> list[Input]:
+    kept_back = find_inputs(held_out, tally, folder.owns)
+    # A held-out file may well lie in the folder that is to be trained on.
+    identities = {source.identity for source in kept_back}
+    inputs = [
+        source for source in find_inputs(names, tally, folder.owns) if source.identity not in identities
+    ]
+    inputs += [source._replace(held_out=True) for source in kept_back]
+    for source in inputs:
+        if has_token_extension(source.path):
+            raise InputError(f"{source.path}: holds tokens, not text. Give it as `datasets` to train on it.")
+    return inputs
+
+
 def identity(source: Input) -> str:
-    return tfds_identity(source.path)[0] if source.path.startswith(TFDS) else source.identity
+    return source.identity + (tfds_identity(source.path)[0] if source.path.startswith(TFDS) else "")
 
 
 class _Encoded(NamedTuple):
@@ -132,7 +151,11 @@ class _Job:
                 Progress("tokenizing", sum(sizes) or None, sum(sizes[: self._start.input]))
             )
             clean = stack.enter_context(workers.cleaner(self._options.cleaning, processes))
-            results = workers.ordered_map(functools.partial(self._encode, clean), batches, processes)
+            results = workers.ordered_map(
+                functools.partial(self._encode, clean, self._tokenizer.corpus_encoder(processes)),
+                batches,
+                processes,
+            )
             for batch, ids, counts in stack.enter_context(contextlib.closing(results)):
                 self.counts.update(counts)
                 writers["eval"].write(ids["eval"])
@@ -149,7 +172,9 @@ class _Job:
         if cleaned := self.counts["cleaned"]:
             self.tally.converted["texts by cleaning"] = cleaned
 
-    def _encode(self, clean: Callable[[list[str]], list[str]], batch: TextBatch) -> _Encoded:
+    def _encode(
+        self, clean: Callable[[list[str]], list[str]], encode_batch: BatchEncoder, batch: TextBatch
+    ) -> _Encoded:
         pieces, counts = batch.pieces, collections.Counter[str]()
         counts["characters"] = sum(len(piece.text) for piece in pieces)
         if self._options.cleaning:
@@ -163,7 +188,7 @@ class _Job:
             ]
         parts = {split: [_NO_IDS] for split in SPLITS}
         separator_first = self._options.format == "bin"  # As llm.c has it.
-        for piece, ids in zip(pieces, encode(pieces, self._tokenizer), strict=True):
+        for piece, ids in zip(pieces, encode(pieces, encode_batch), strict=True):
             if piece.starts and piece.ends and len(ids) < self._options.minimum_size:
                 counts.update({"short documents": 1, "short tokens": len(ids)})
                 continue

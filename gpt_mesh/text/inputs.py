@@ -34,10 +34,11 @@ class Input(NamedTuple):
     path: str
     size: int | None = None
     modified_ns: int | None = None
+    held_out: bool = False
 
     @property
     def identity(self) -> str:
-        return f"{self.path if self.size is None else absolute(self.path)!r} {self.size} {self.modified_ns}"
+        return repr(tuple(self if self.size is None else self._replace(path=absolute(self.path))))
 
 
 def find_inputs(

@@ -10,9 +10,10 @@ from gpt_mesh.text.decoding import decode
 from gpt_mesh.text.reading import BrokenInput, Fragment, Reading, invalid_at, invalid_text
 
 _LONGEST_IN_MEMORY = 1 << 23
-_DECODER = json.JSONDecoder(strict=False)
+_DECODER = json.JSONDecoder(strict=False, parse_int=float)
 # Commas, and the byte-order marks that `cat` leaves, mean nothing between records.
 _FILLER = re.compile(r"[\s,\ufeff]*")
+_ARRAY_START = re.compile(r'\[\s*(?:[{"\]]|$)')
 _LINE_END = re.compile(r"[\r\n]")
 _TOO_LONG = object()
 
@@ -49,7 +50,7 @@ class _Scanner:
     def records(self) -> Iterator[tuple[Any, str]]:
         in_array = False
         while first := self._next_character():
-            if first == ("]" if in_array else "["):
+            if first == "]" if in_array else _ARRAY_START.match(self._text, self._at):
                 in_array = not in_array
                 self._at += 1
                 continue
@@ -58,6 +59,8 @@ class _Scanner:
                 if first not in '{"':
                     raise json.JSONDecodeError("Expecting an object", self._text, self._at)
                 record = self._value()
+                if isinstance(record, str) and self._text.startswith(":", self._at):
+                    raise json.JSONDecodeError("Expecting an object", self._text, self._at)
             except json.JSONDecodeError as error:
                 fault = self._fault(error, where)
                 if in_array:  # Lines do not mark records here, so there is no safe place to go on from.
@@ -166,7 +169,7 @@ class _Scanner:
                     raise
             else:
                 # A number at the end of what has arrived may have more digits.
-                if not (isinstance(value, int | float) and end > len(self._text) - 3 and self._read_more()):
+                if not (isinstance(value, float) and end > len(self._text) - 3 and self._read_more()):
                     self._at = end
                     return value
 

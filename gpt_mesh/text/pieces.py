@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpt_mesh.text.reading import Fragment
-from gpt_mesh.text.tokenizer import Tokenizer
+from gpt_mesh.text.tokenizer import BatchEncoder, Tokenizer
 
 _CONTEXT = 32
 _SEARCH = 1024
@@ -63,16 +63,16 @@ def cut(piece: Piece, near: int, tokenizer: Tokenizer) -> tuple[Piece, Piece]:
     )
 
 
-def encode(pieces: list[Piece], tokenizer: Tokenizer) -> list[np.ndarray]:
+def encode(pieces: list[Piece], encode_batch: BatchEncoder) -> list[np.ndarray]:
     """The ids of each piece's text, as they are within its document."""
-    encoded = tokenizer.encode_batch([piece.context + piece.text for piece in pieces])
+    encoded = encode_batch([piece.context + piece.text for piece in pieces])
     for index, piece in enumerate(pieces):
         if piece.context:
-            before = tokenizer.encode(piece.context)
-            if encoded[index][: len(before)].tolist() == before:
+            before = encode_batch([piece.context])[0]
+            if np.array_equal(encoded[index][: len(before)], before):
                 encoded[index] = encoded[index][len(before) :]
             else:  # Cleaning has joined the two.
-                encoded[index] = tokenizer.encode_batch([piece.text])[0]
+                encoded[index] = encode_batch([piece.text])[0]
     return encoded
 
 

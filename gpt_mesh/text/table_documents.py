@@ -12,7 +12,7 @@ from gpt_mesh.text.reading import BrokenInput, Fragment, Reading
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20
-_LONGEST_ROW = 1 << 26
+_LONGEST_ROW = 1 << 25
 
 
 def read_csv(member: Member, reading: Reading) -> Iterator[Fragment]:
@@ -45,7 +45,7 @@ def read_csv(member: Member, reading: Reading) -> Iterator[Fragment]:
             return
         if not any(cell.strip() for cell in row) and (len(row) != len(names) or not row[column]):
             continue
-        if len(row) <= column or any(cell.strip() for cell in row[len(names) :]):
+        if len(row) < len(names) or any(cell.strip() for cell in row[len(names) :]):
             problem = f"the row has {len(row)} fields and the header {len(names)}."
             reading.broken_record(BrokenInput(where, f'{problem} Put quotes around text with "{delimiter}".'))
         else:
@@ -60,7 +60,7 @@ def _header(top: list[str], member: Member, reading: Reading) -> tuple[int, str,
         splits = [(next(csv.reader([line], delimiter=d, skipinitialspace=True), []), d) for d in delimiters]
         splits.sort(key=lambda split: -len(split[0]))
         for names, delimiter in splits:
-            if reading.field(names) is not None:
+            if reading.field(names) is not None and _are_titles(top[:index], delimiter, len(names)):
                 if names.count(reading.field(names) or "") > 1:
                     raise BrokenInput(
                         member.name, f'two columns are named "{reading.field(names)}". Rename one.'
@@ -72,15 +72,22 @@ def _header(top: list[str], member: Member, reading: Reading) -> tuple[int, str,
     raise reading.no_field(f"{member.name}, line 1", "column", first)
 
 
+def _are_titles(lines: list[str], delimiter: str, columns: int) -> bool:
+    """Whether these lines stand above a table, rather than being its first rows."""
+    widths = [sum(bool(cell.strip()) for cell in row) for row in csv.reader(lines, delimiter=delimiter)]
+    return not widths or widths[-1] == 0 or max(widths) < columns
+
+
 def _lines(chunks: Iterable[str], name: str) -> Iterator[str]:
     rest = ""
     for chunk in chunks:
-        *whole, rest = io.StringIO(rest + chunk, newline="").readlines() or [""]
-        yield from whole
+        rest += chunk
+        if "\n" in chunk or "\r" in chunk:
+            *whole, rest = io.StringIO(rest, newline="").readlines()
+            yield from whole
         if len(rest) > _LONGEST_ROW:
             raise BrokenInput(name, f"a line is longer than {_LONGEST_ROW:,} characters. Use .txt or .jsonl.")
-    if rest:
-        yield rest
+    yield from io.StringIO(rest, newline="")
 
 
 def read_parquet(member: Member, reading: Reading) -> Iterator[Fragment]:

@@ -1,6 +1,7 @@
 """Documents from tensorflow-datasets: `tfds:NAME`, or `tfds:NAME@SPLIT`."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -41,6 +42,8 @@ def tfds_identity(spec: str) -> tuple[str, int]:
 def _prepared(spec: str) -> tuple[Any, str]:
     name, _, split = spec.removeprefix(TFDS).partition("@")
     split = split or "train"
+    if re.match(r"\w+:[^\d*]", name):  # TFDS would ask its bucket about the namespace.
+        raise InputError(f"{spec}: community datasets are not supported. Tokenize the dataset's own files.")
     tfds = _tfds()
     try:
         builder = tfds.builder(name, try_gcs=False)

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,13 @@ import tokenizers
 
 from gpt_mesh import files
 from gpt_mesh.errors import InputError
+from gpt_mesh.text.word_memo import WordMemo
 
 END_OF_TEXT = "<|endoftext|>"
+# The memo works under the interpreter's lock, so enough cores overtake it without one.
+_MOST_MEMO_THREADS = 4
+
+BatchEncoder = Callable[[Sequence[str]], list[np.ndarray]]
 
 
 class Tokenizer:
@@ -22,6 +27,8 @@ class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, name: str, eos_token: str = END_OF_TEXT) -> None:
         backend.no_padding()
         backend.no_truncation()
+        if getattr(backend.model, "dropout", None):  # It would give other ids in each run.
+            backend.model.dropout = None
         if eos_token not in _special_tokens(backend).values():
             backend.add_special_tokens([eos_token])
         backend.encode_special_tokens = True
@@ -51,6 +58,20 @@ class Tokenizer:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.fromiter(encoding.ids, np.uint32, len(encoding)) for encoding in encodings]
+
+    def corpus_encoder(self, threads: int) -> BatchEncoder:
+        """The fastest equal of `encode_batch` for a long text that so many threads share."""
+        backend, splitter = self._backend, self._backend.pre_tokenizer
+        splits_like_gpt2 = (
+            isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel)
+            and splitter.use_regex
+            and not splitter.add_prefix_space
+            and backend.normalizer is None
+            and all(added.special for added in backend.get_added_tokens_decoder().values())
+        )
+        if splits_like_gpt2 and threads <= _MOST_MEMO_THREADS and not self._ids_are_bytes:
+            return WordMemo(backend).encode_batch
+        return self.encode_batch
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(id_) for id_ in ids], skip_special_tokens=False)

@@ -60,7 +60,7 @@ def _from_hub(name: str) -> Tokenizer:
     fetch = functools.cache(functools.partial(_hub_file, name))
     if fetch("tokenizer.json") is None and fetch("vocab.json") is None:
         raise InputError(
-            f'tokenizer: "{name}" is not a file or folder, and the Hugging Face hub gave no tokenizer.json for '
+            f'tokenizer: "{name}" is not a file or folder, and the hub gave no tokenizer.json for '
             f"it. Check the name, the connection and, for a gated model, HF_TOKEN. {_FORMS}"
         )
     return _assemble(name, fetch)

@@ -1,0 +1,1 @@
+from data.token_formats import temporary_cache  # noqa: F401
