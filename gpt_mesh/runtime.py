@@ -21,6 +21,10 @@ def cpu_flags() -> frozenset[str]:
     return frozenset()
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @contextlib.contextmanager
 def muted_stderr() -> Iterator[None]:
     """Holds back what native code writes to stderr, and shows it only if the block fails."""

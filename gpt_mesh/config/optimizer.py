@@ -23,6 +23,9 @@ class OptimizerSettings:
     gradient_clipping: float | None = setting(
         1.0, "The largest gradient norm; null or 0 is no limit.", least=0
     )
+    log_grads: bool = setting(
+        False, "Add each parameter's gradient norm to the metrics, as `grad_norm/NAME`."
+    )
 
     lr: float = setting(6e-4, "The peak learning rate.", least=0)
     lr_decay: str = setting("none", "How the rate falls.", choices=("none", "cosine", "linear", "wsd"))

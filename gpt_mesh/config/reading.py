@@ -81,7 +81,7 @@ def read_json_object(path: str) -> dict[str, Any]:
 
 
 def parse_overrides(arguments: Iterable[str], text_keys: Iterable[str] = ()) -> dict[str, Any]:
-    """A value is JSON where it parses as JSON, else a string. For `text_keys`, so is a number: a folder may be named 1."""
+    """A value is JSON where it parses as JSON, else a string, as a number is for `text_keys`."""
     overrides: dict[str, Any] = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")

@@ -50,7 +50,7 @@ class RunSettings:
         None, "The batch in tokens, instead of `train_batch_size`.", least=1
     )
     eval_batch_size: int | None = setting(
-        None, "Sequences in an evaluation batch; when absent, one micro-batch.", least=1
+        None, "Sequences in an evaluation batch; when absent, the training batch, up to 16.", least=1
     )
     eval_steps: int = setting(20, "Batches in an evaluation during training; 0 is no evaluation.", least=0)
     predict_batch_size: int = setting(16, "The most samples that are generated at once.", least=1)

@@ -1,0 +1,1 @@
+"""Devices, and running one program on all of them."""

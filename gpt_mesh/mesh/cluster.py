@@ -1,0 +1,104 @@
+"""Finding the other processes of a run that `TF_CONFIG`, `mpirun` or `srun` started."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gpt_mesh import files
+from gpt_mesh.errors import InputError, RunError
+
+MEETING_SECONDS = 600
+
+# The variables in which a launcher states the rank, the process count, and what tells one launch from the next.
+_LAUNCHERS = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")),
+    ("PMI_RANK", "PMI_SIZE", ("PMI_JOBID", "SLURM_JOB_ID")),
+)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    addresses: tuple[str, ...]
+    rank: int
+
+    @property
+    def neighbours(self) -> list[int]:
+        """The ranks on this machine, which share its devices and its memory."""
+        hosts = [address.rpartition(":")[0] for address in self.addresses]
+        return [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
+
+
+def process_place(environment: Mapping[str, str] = os.environ) -> tuple[int, int]:
+    """This process's rank and the number of processes, without contacting any of them."""
+    if environment.get("TF_CONFIG"):
+        cluster = _from_tf_config(environment["TF_CONFIG"])
+        return cluster.rank, len(cluster.addresses)
+    for rank, count, _ in _LAUNCHERS:
+        if rank in environment and count in environment:
+            return int(environment[rank]), int(environment[count])
+    return 0, 1
+
+
+def find_cluster(folder: str, environment: Mapping[str, str] = os.environ) -> Cluster | None:
+    """None for a single process. Launchers do not list addresses, so processes leave theirs in `folder`."""
+    rank, count = process_place(environment)
+    if count == 1:
+        return None
+    if environment.get("TF_CONFIG"):
+        return _from_tf_config(environment["TF_CONFIG"])
+    meeting = _meeting_place(folder, environment)
+    files.make_dirs(meeting)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    files.write_bytes(files.join(meeting, str(rank)), f"{socket.gethostname()}:{port}".encode())
+    paths = [files.join(meeting, str(other)) for other in range(count)]
+    deadline = time.monotonic() + MEETING_SECONDS
+    while missing := [other for other, path in enumerate(paths) if not files.exists(path)]:
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"Processes {missing} did not show up in {folder}. Every host must see the same model_path."
+            )
+        time.sleep(0.1)
+    addresses = [files.read_bytes(path).decode().rpartition(":") for path in paths]
+    one_machine = len({host for host, _, _ in addresses}) == 1
+    return Cluster(
+        tuple(f"{'127.0.0.1' if one_machine else host}:{port}" for host, _, port in addresses), rank
+    )
+
+
+def leave_meeting(folder: str, environment: Mapping[str, str] = os.environ) -> None:
+    """Removes the addresses, once the processes are connected."""
+    with contextlib.suppress(OSError):
+        files.remove(_meeting_place(folder, environment))
+
+
+def _meeting_place(folder: str, environment: Mapping[str, str]) -> str:
+    names = next(
+        (names for rank, count, names in _LAUNCHERS if rank in environment and count in environment), ()
+    )
+    launch = "-".join(environment.get(name, "") for name in names)
+    return files.join(folder, ".launch-" + re.sub(r"\W", "_", launch))
+
+
+def _from_tf_config(text: str) -> Cluster:
+    try:
+        config = json.loads(text)
+        jobs = {job: list(config["cluster"].get(job, [])) for job in ("chief", "worker")}
+        job, index = config["task"]["type"], int(config["task"]["index"])
+        addresses = tuple(jobs["chief"] + jobs["worker"])
+        well_formed = all(re.fullmatch(r".+:\d+", address) for address in addresses)
+        if well_formed and set(config["cluster"]) <= set(jobs) and 0 <= index < len(jobs[job]):
+            return Cluster(addresses, index + (len(jobs["chief"]) if job == "worker" else 0))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        pass
+    example = {"cluster": {"worker": ["host0:2222", "host1:2222"]}, "task": {"type": "worker", "index": 0}}
+    raise InputError(
+        f"TF_CONFIG must list only chief and worker tasks and name one of them, like {json.dumps(example)}"
+    )

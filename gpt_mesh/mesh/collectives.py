@@ -1,0 +1,126 @@
+"""The four collectives that everything else is built from, in TensorFlow's runtime and in XLA."""
+
+import itertools
+from typing import Any, Protocol
+
+from gpt_mesh.config.layout import Axes, Layout
+from gpt_mesh.mesh.forms import Form, compiled, current_form
+from gpt_mesh.mesh.shim import call_stablehlo, tf, xla_ops
+
+
+class Collectives(Protocol):
+    """Each acts within the groups of devices that differ only along `axes`."""
+
+    def sum(self, x: tf.Tensor, axes: Axes) -> tf.Tensor: ...
+
+    def max(self, x: tf.Tensor, axes: Axes) -> tf.Tensor: ...
+
+    def gather(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
+        """Every member's `x`, stacked."""
+
+    def scatter(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
+        """For member i, the sum of every member's `x[i]`."""
+
+
+# TensorFlow binds a key to its members and shapes for the life of the process. Every host
+# traces the same programs in the same order, so counting gives the same keys on all of them.
+_group_keys: dict[Any, int] = {}
+_next_key = itertools.count(1 << 20)
+
+
+class RuntimeCollectives:
+    """TensorFlow's collectives: a ring on CPUs, NCCL on GPUs."""
+
+    def __init__(self, layout: Layout, number: tf.Tensor, token: tf.Variable, kind: str) -> None:
+        self._layout, self._number, self._token, self._kind = layout, number, token, kind
+        self._orders: dict[Any, tf.Tensor] = {}
+
+    def sum(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
+        return self._reduce(x, axes, "Add")
+
+    def max(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
+        return self._reduce(x, axes, "Max")
+
+    def gather(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
+        pieces = self._gather(x, axes)
+        order = self._ring_order(axes)
+        return pieces if order is None else tf.gather(pieces, tf.argsort(order))
+
+    def scatter(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
+        order = self._ring_order(axes)
+        pieces = tf.cast(x if order is None else tf.gather(x, order), tf.float32)
+        # CollectiveReduceScatterV2 has no CPU kernel; an all-to-all moves the same bytes.
+        pieces = self._run(tf.raw_ops.CollectiveAllToAllV2, pieces, axes, x.shape)
+        return tf.cast(tf.reduce_sum(pieces, 0), x.dtype)
+
+    def _reduce(self, x: tf.Tensor, axes: Axes, merge: str) -> tf.Tensor:
+        # A ring rounds after every hop, so sums in 16 bits would depend on the mesh's size.
+        wide = tf.cast(x, tf.float32)
+        total = self._run(tf.raw_ops.CollectiveReduceV2, wide, axes, x.shape, merge_op=merge, final_op="Id")
+        return tf.cast(total, x.dtype)
+
+    def _gather(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
+        if x.dtype == tf.bfloat16:  # Not accepted, but only bits are moved.
+            return tf.bitcast(self._gather(tf.bitcast(x, tf.float16), axes), tf.bfloat16)
+        return self._run(tf.raw_ops.CollectiveGatherV2, x[None], axes, [self._layout.count(axes), *x.shape])
+
+    def _ring_order(self, axes: Axes) -> tf.Tensor | None:
+        """The members by TensorFlow's rank, which on GPUs follows the interconnect rather than our numbers."""
+        if current_form() is not Form.STRETCHES:
+            return None
+        key = (axes, tf.compat.v1.get_default_graph())
+        if key not in self._orders:
+            mine = tf.cast(self._layout.index(self._number, axes), tf.float32)
+            self._orders[key] = tf.cast(self._gather(mine, axes), tf.int32)
+        return self._orders[key]
+
+    def _run(self, op: Any, x: tf.Tensor, axes: Axes, shape: Any, **attributes: str) -> tf.Tensor:
+        keys = [0] * self._layout.size
+        for group in self._layout.groups(axes):
+            key = _group_keys.setdefault((self._kind, *group), next(_next_key))
+            for device in group:
+                keys[device] = key
+        with compiled(False):
+            result = op(
+                input=x,
+                group_size=self._layout.count(axes),
+                group_key=tf.gather(keys, self._number),
+                instance_key=next(_next_key),
+                # Ops that share a resource run in program order; NCCL deadlocks on any other.
+                ordering_token=[self._token.handle],
+                communication_hint="nccl" if self._kind == "GPU" else "ring",
+                **attributes,
+            )
+        result.set_shape(shape)
+        return result
+
+
+class XlaCollectives:
+    """XLA's collectives with explicit replica groups. These lower on any machine, not only for a TPU."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def sum(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
+        return xla_ops.xla_all_reduce(x, self._layout.groups(axes), "Add", "CrossReplica")
+
+    def max(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
+        return xla_ops.xla_all_reduce(x, self._layout.groups(axes), "Max", "CrossReplica")
+
+    def gather(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
+        groups = self._layout.groups(axes)
+        element = {tf.float32: "f32", tf.bfloat16: "bf16", tf.float16: "f16", tf.int32: "i32"}[x.dtype]
+        one, many = (f"tensor<{'x'.join(map(str, [n, *x.shape, element]))}>" for n in (1, len(groups[0])))
+        module = f"""
+            func.func public @main(%x: {one}) -> {many} {{
+              %y = "stablehlo.all_gather"(%x) {{
+                all_gather_dim = 0 : i64,
+                replica_groups = dense<{groups}> : tensor<{len(groups)}x{len(groups[0])}xi64>
+              }} : ({one}) -> {many}
+              return %y : {many}
+            }}"""
+        return call_stablehlo(module, x[None], [len(groups[0]), *x.shape])
+
+    def scatter(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
+        mine = xla_ops.xla_reduce_scatter(x, self._layout.groups(axes), 0, "Add")
+        return tf.reshape(mine, x.shape[1:])

@@ -1,0 +1,147 @@
+"""Finding this process's devices, and what they can do."""
+
+import contextlib
+import functools
+import glob
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from gpt_mesh import runtime
+from gpt_mesh.config import MeshSettings
+from gpt_mesh.errors import InputError
+from gpt_mesh.mesh import cluster, tpu
+from gpt_mesh.mesh.forms import Form
+from gpt_mesh.mesh.programs import Devices
+from gpt_mesh.mesh.shim import VIRTUAL_CPUS, device_memory, reserve_virtual_cpus, tf
+
+_GPU_HELP = (
+    "This machine has an NVIDIA GPU, but TensorFlow cannot load its CUDA libraries. "
+    'Install them with: pip install "tensorflow[and-cuda]"'
+)
+_started: dict[str, Any] = {}
+
+
+def find_devices(settings: MeshSettings, folder: str) -> Devices:
+    """Starts TensorFlow's runtime. Several processes find each other through `folder`."""
+    with runtime.muted_stderr():
+        kind = _device_kind(settings)
+        if kind == "TPU":
+            return tpu.connect(settings)
+        if not _started:
+            _start(kind, settings.device_count, folder)
+        peers: cluster.Cluster | None = _started["cluster"]
+        names = [device.name for device in tf.config.list_logical_devices(kind)]
+    rank, processes, neighbours = (
+        (peers.rank, len(peers.addresses), len(peers.neighbours)) if peers else (0, 1, 1)
+    )
+    names = [name for name in names if tf.DeviceSpec.from_string(name).task in (None, rank)]
+    count = settings.device_count or (1 if kind == "CPU" else len(names))
+    if count > len(names):
+        fix = "Lower device_count."
+        if kind == "CPU":
+            fix = (
+                "TensorFlow fixes the number at its first use. In a new process, import gpt_mesh.Estimator before "
+                f"using TensorFlow; for more than {VIRTUAL_CPUS} devices, run the largest mesh first."
+            )
+        raise InputError(
+            f"device_count: {count} {kind} devices were asked for, but there are {len(names)}. {fix}"
+        )
+    total = count * processes
+    memory: int | None
+    if kind == "CPU":
+        form, memory = Form.KERNELS, host_memory() // (count * neighbours)
+    elif kind == "GPU":
+        form, memory = Form.WHOLE if total == 1 else Form.STRETCHES, device_memory(kind)
+    else:
+        form, memory = Form.NOTHING, None
+    model = _details(kind).get("device_name") or (f"{runtime.cores()} cores" if kind == "CPU" else kind)
+    description = f"{total} x {kind} ({model})" + (f" in {processes} processes" if processes > 1 else "")
+    return Devices(kind, {rank * count + i: names[i] for i in range(count)}, total, form, memory, description)
+
+
+def choose_precision(precision: str, kind: str) -> str:
+    """Resolves `auto` to the fastest type that the hardware has natively."""
+    if precision != "auto":
+        return precision
+    if kind == "GPU":
+        capability = _details(kind).get("compute_capability") or (0, 0)
+        return "bfloat16" if capability >= (8, 0) else "float16" if capability >= (7, 0) else "float32"
+    return "bfloat16" if kind == "TPU" or (kind == "CPU" and has_native_bfloat16()) else "float32"
+
+
+def has_native_bfloat16() -> bool:
+    return (
+        bool({"avx512_bf16", "amx_bf16"} & runtime.cpu_flags())
+        and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0"
+    )
+
+
+def host_memory() -> int:
+    """Bytes of memory, or the container's limit if that is less."""
+    limits = []
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for path in "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes":
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits, default=sys.maxsize)
+
+
+def nvidia_gpu_present() -> bool:
+    return bool(glob.glob("/dev/nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+
+def _device_kind(settings: MeshSettings) -> str:
+    asked = settings.device.upper()
+    if settings.tpu and asked not in ("AUTO", "TPU"):
+        raise InputError(f'tpu: names a TPU, but device is "{settings.device}". Drop one of them.')
+    if settings.tpu or asked == "TPU":
+        return "TPU"
+    present = {device.device_type for device in tf.config.list_physical_devices()}
+    if asked in ("AUTO", "GPU") and "GPU" not in present and nvidia_gpu_present():
+        raise InputError(f"{_GPU_HELP}, or set device=cpu to run without it.")
+    if asked == "AUTO":
+        return next(kind for kind in ("TPU", "GPU", "CPU") if kind in present)
+    if asked not in present:
+        kinds = ", ".join(sorted(kind.lower() for kind in present))
+        raise InputError(
+            f'device: TensorFlow finds no "{settings.device}" here, only {kinds}. Use one of those.'
+        )
+    return asked
+
+
+def _start(kind: str, count: int | None, folder: str) -> None:
+    """Everything that has to precede TensorFlow's first operation."""
+    peers = cluster.find_cluster(folder)
+    if kind == "CPU":
+        reserve_virtual_cpus(count or 1)
+    with contextlib.suppress(RuntimeError):  # Raised if the user's own code has started TensorFlow.
+        gpus = tf.config.list_physical_devices("GPU")
+        if peers and len(gpus) >= len(peers.neighbours):
+            share = len(gpus) // len(peers.neighbours)
+            gpus = gpus[peers.neighbours.index(peers.rank) * share :][:share]
+            tf.config.set_visible_devices(gpus, "GPU")
+        for gpu in gpus:
+            tf.config.experimental.set_memory_growth(gpu, True)
+    # Our graphs are fused and ordered by hand; Grappler would spend seconds to merge recomputation away.
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    if peers:
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+            tf.train.ClusterSpec({"worker": list(peers.addresses)}),
+            task_type="worker",
+            task_id=peers.rank,
+            rpc_layer="grpc",
+        )
+        # Only for the connections that it sets up; the strategy itself runs nothing.
+        _started["strategy"] = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+        if peers.rank == 0:
+            cluster.leave_meeting(folder)
+    _started["cluster"] = peers
+
+
+@functools.cache
+def _details(kind: str) -> dict[str, Any]:
+    devices = tf.config.list_physical_devices(kind)
+    return tf.config.experimental.get_device_details(devices[0]) if devices else {}

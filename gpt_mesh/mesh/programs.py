@@ -1,0 +1,170 @@
+"""Tracing a function once and running it on every device of a mesh."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpt_mesh.config.layout import Layout
+from gpt_mesh.mesh import forms
+from gpt_mesh.mesh.collectives import RuntimeCollectives, XlaCollectives
+from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.forms import Form
+from gpt_mesh.mesh.shim import abort_collectives, tf, xla_ops
+from gpt_mesh.mesh.variables import ShardedVariable, Sharding
+
+# (device, the device's slices by name, its inputs) -> its outputs
+Function = Callable[[Device, Mapping[str, Any], Any], Any]
+State = Mapping[str, ShardedVariable]
+
+
+@dataclass(frozen=True)
+class Devices:
+    kind: str  # TensorFlow's device type
+    names: dict[int, str]  # This process's devices, by their number in the mesh.
+    count: int  # Over all processes.
+    form: Form
+    memory: int | None = None  # Bytes that one device can use, where that is known.
+    description: str = ""
+
+    @property
+    def is_chief(self) -> bool:
+        return 0 in self.names
+
+    @property
+    def processes(self) -> int:
+        return self.count // len(self.names)
+
+
+class Cell:
+    """Stands in for a variable, so that a program can be traced as a pure function."""
+
+    def __init__(self, value: tf.Tensor) -> None:
+        self._value = value
+        self.assigned = False
+
+    def read_value(self) -> tf.Tensor:
+        return self._value
+
+    def assign(self, value: tf.Tensor) -> None:
+        self._value, self.assigned = value, True
+
+
+def pure(
+    function: Function, layout: Layout, values: Mapping[str, tf.Tensor], inputs: Any
+) -> tuple[dict, Any]:
+    """A program in the form that XLA compiles whole. Returns the values that it changed, and its outputs."""
+    cells = {name: Cell(value) for name, value in values.items()}
+    with forms.tracing(Form.WHOLE):
+        number = xla_ops.xla_replica_id() if layout.size > 1 else tf.constant(0)
+        outputs = function(Device(layout, number, XlaCollectives(layout)), cells, inputs)
+    return {name: cell.read_value() for name, cell in cells.items() if cell.assigned}, outputs
+
+
+def run_pure(function: Function, layout: Layout, variables: Mapping[str, tf.Variable], inputs: Any) -> Any:
+    changed, outputs = pure(function, layout, {name: v.read_value() for name, v in variables.items()}, inputs)
+    for name, value in changed.items():
+        variables[name].assign(value)
+    return outputs
+
+
+class Mesh:
+    """Devices with a layout."""
+
+    steps_per_call = 1
+
+    def __init__(self, devices: Devices, layout: Layout) -> None:
+        self.devices, self.layout = devices, layout
+        self.local = list(devices.names)
+        self._threads = ThreadPoolExecutor(len(self.local), "device")
+        self._tokens: dict[int, tf.Variable] = {}
+        self._sum: dict[int, Program] = {}
+
+    def variable(self, sharding: Sharding) -> ShardedVariable:
+        """A new variable, all zeros."""
+        return ShardedVariable(
+            sharding, {number: self._zeros(number, sharding.slice_shape) for number in self.local}
+        )
+
+    def program(self, function: Function, state: State, layout: Layout | None = None) -> "Program":
+        """`layout` may leave out rules for dimensions that `state` does not have."""
+        return Program(self, function, state, layout or self.layout)
+
+    def sum_over_processes(self, *values: float) -> list[float]:
+        """Returns once every process has called it, so it is also a barrier."""
+        if self.devices.processes == 1:
+            return list(values)
+        if len(values) not in self._sum:
+            axes = tuple(axis for axis, size in self.layout.axes if size > 1)
+            self._sum[len(values)] = self.program(lambda device, _, x: device.sum(x, axes), {})
+        inputs = [np.array(values, np.float32) * (number == self.local[0]) for number in self.local]
+        return self._sum[len(values)](inputs)[0].numpy().tolist()
+
+    def launcher(self, function: Function, state: State, layout: Layout, signature: Any) -> Callable:
+        """Traces `function`, and returns what runs it on a list of inputs, one for each local device."""
+        form = self.devices.form
+        self._tokens = self._tokens or {number: self._zeros(number, []) for number in self.local}
+        slices = {number: {name: v.slices[number] for name, v in state.items()} for number in self.local}
+
+        def traced(number: tf.Tensor, token: tf.Variable, variables: dict, inputs: Any) -> Any:
+            if form is Form.WHOLE:
+                return run_pure(function, layout, variables, inputs)
+            with forms.tracing(form):
+                collectives = RuntimeCollectives(layout, number, token, self.devices.kind)
+                return function(Device(layout, number, collectives), variables, inputs)
+
+        first = self.local[0]
+        shared = tf.function(traced, jit_compile=form is Form.WHOLE, autograph=False).get_concrete_function(
+            tf.TensorSpec([], tf.int32), self._tokens[first], slices[first], signature
+        )
+
+        def bind(number: int) -> Callable:
+            # Captured variables cost nothing per call; as arguments they cost milliseconds.
+            def bound(inputs: Any) -> Any:
+                return shared(tf.constant(number), self._tokens[number], slices[number], inputs)
+
+            with tf.device(self.devices.names[number]):
+                concrete = tf.function(bound, autograph=False).get_concrete_function(signature)
+
+            def call(inputs: Any) -> Any:
+                with tf.device(self.devices.names[number]):
+                    return concrete(tf.nest.map_structure(tf.convert_to_tensor, inputs))
+
+            return call
+
+        calls = [bind(number) for number in self.local]
+        return lambda inputs: self._launch(calls, inputs)
+
+    def _launch(self, calls: list[Callable], inputs: Sequence[Any]) -> list[Any]:
+        if len(calls) == 1:
+            return [calls[0](inputs[0])]
+        # One thread a device: called from inside one function, the devices deadlock.
+        futures = [self._threads.submit(call, mine) for call, mine in zip(calls, inputs, strict=True)]
+        for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+            if error := future.exception():
+                abort_collectives("Another device failed.")
+                raise error
+        return [future.result() for future in futures]
+
+    def _zeros(self, number: int, shape: list[int]) -> tf.Variable:
+        with tf.device(self.devices.names[number]):
+            return tf.Variable(tf.zeros(shape), trainable=False)
+
+
+class Program:
+    """Takes and returns one structure of arrays for each local device, and is traced at its first call."""
+
+    def __init__(self, mesh: Mesh, function: Function, state: State, layout: Layout) -> None:
+        self._mesh, self._definition = mesh, (function, state, layout)
+        self._launch: Callable | None = None
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        if self._launch is None:
+            self._launch = self._mesh.launcher(*self._definition, signature_of(inputs[0]))
+        return self._launch(inputs)
+
+
+def signature_of(inputs: Any) -> Any:
+    return tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), inputs)

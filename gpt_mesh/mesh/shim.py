@@ -1,0 +1,71 @@
+"""Mesh TensorFlow on today's TensorFlow, and every private TensorFlow import."""
+
+import contextlib
+import types
+from typing import Any
+
+from gpt_mesh import runtime
+
+runtime.tensorflow()
+
+import tensorflow as tf  # noqa: E402
+import tensorflow.compat.v1 as tf1  # noqa: E402
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla_ops  # noqa: E402
+from tensorflow.python.client import device_lib  # noqa: E402
+from tensorflow.python.eager import context  # noqa: E402
+from tensorflow.python.framework import ops as private_ops  # noqa: E402
+
+# Mesh TensorFlow needs two names at import that TensorFlow has since moved.
+if not hasattr(tf1, "estimator"):
+    tf1.estimator = types.SimpleNamespace(
+        CheckpointSaverListener=tf1.train.CheckpointSaverListener, SessionRunHook=tf1.train.SessionRunHook
+    )
+if not hasattr(private_ops, "register_tensor_conversion_function"):
+    private_ops.register_tensor_conversion_function = tf.register_tensor_conversion_function
+
+import mesh_tensorflow as mtf  # noqa: E402
+
+__all__ = ["mtf", "tf", "xla_ops"]
+
+# The number of virtual devices freezes at TensorFlow's first use, which may be the user's own
+# `tf.data` code. Idle ones cost nothing, so a pool is set aside now for any later mesh.
+VIRTUAL_CPUS = 16
+
+
+def reserve_virtual_cpus(count: int) -> None:
+    """Has no effect once TensorFlow has started."""
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    if len(tf.config.get_logical_device_configuration(cpu) or []) < count:
+        with contextlib.suppress(RuntimeError):
+            tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * count)
+
+
+with runtime.muted_stderr():
+    reserve_virtual_cpus(VIRTUAL_CPUS)
+
+
+def abort_collectives(reason: str) -> None:
+    """Wakes the devices that wait for one that has failed."""
+    context.context().abort_collective_ops(tf.errors.ABORTED, reason)
+
+
+def device_memory(kind: str) -> int | None:
+    """The bytes that TensorFlow may allocate on the smallest local device of a type."""
+    devices = device_lib.list_local_devices(context.context().config)
+    return min((device.memory_limit for device in devices if device.device_type == kind), default=None)
+
+
+def call_stablehlo(text: str, x: tf.Tensor, shape: list[int]) -> Any:
+    """Applies a StableHLO module, which reaches the XLA operations that TensorFlow has no op for."""
+    from tensorflow.compiler.mlir.stablehlo import stablehlo
+
+    module = stablehlo.serialize_portable_artifact_str(text, stablehlo.get_minimum_version())
+    return xla_ops.xla_call_module(
+        [x],
+        version=9,
+        module=module,
+        Sout=[shape],
+        Tout=[x.dtype],
+        platforms=["CPU"],
+        disabled_checks=["platform"],
+    )[0]

@@ -1,0 +1,112 @@
+"""Tensors that are stored as one slice per device."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpt_mesh.config.layout import Axes, Layout
+from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.shim import tf
+
+Region = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """Where a tensor's slices are. It need not be where a computation wants them."""
+
+    layout: Layout
+    shape: tuple[int, ...]
+    padded: tuple[int, ...]  # A dimension that its axes do not divide ends in zeros, which are never stored.
+    axes: tuple[Axes, ...]  # For each dimension, the axes that split it, outermost first.
+
+    @property
+    def slice_shape(self) -> list[int]:
+        return [size // self.layout.count(axes) for size, axes in zip(self.padded, self.axes, strict=True)]
+
+    @property
+    def slice_size(self) -> int:
+        return math.prod(self.slice_shape)
+
+    @property
+    def all_axes(self) -> Axes:
+        return tuple(axis for axis, _ in self.layout.axes if any(axis in axes for axes in self.axes))
+
+    @property
+    def copies(self) -> int:
+        return self.layout.size // self.layout.count(self.all_axes)
+
+    def region(self, device: int) -> Region:
+        """The part of the unpadded tensor that a device holds; it may be empty."""
+        starts = [
+            self.layout.index(device, axes) * size
+            for axes, size in zip(self.axes, self.slice_shape, strict=True)
+        ]
+        spans = zip(starts, self.slice_shape, self.shape, strict=True)
+        return tuple(slice(min(start, whole), min(start + size, whole)) for start, size, whole in spans)
+
+    def coordinates(self, device: Device) -> list[tf.Tensor]:
+        """For each dimension, the global indices of a device's slice."""
+        return [
+            tf.range(size) + device.index(axes) * size
+            for axes, size in zip(self.axes, self.slice_shape, strict=True)
+        ]
+
+    def is_first_copy(self, device: int) -> bool:
+        others = tuple(axis for axis, _ in self.layout.axes if axis not in self.all_axes)
+        return self.layout.index(device, others) == 0
+
+    def split_further(self, axes: Axes, along: int) -> "Sharding":
+        return replace(self, axes=(*self.axes[:along], self.axes[along] + axes, *self.axes[along + 1 :]))
+
+    def part(self, dimensions: slice) -> "Sharding":
+        """The sharding of a tensor that has only some of these dimensions."""
+        return Sharding(self.layout, self.shape[dimensions], self.padded[dimensions], self.axes[dimensions])
+
+
+@dataclass(frozen=True, eq=False)
+class ShardedVariable:
+    """A float32 tensor of which this process holds the slices of its own devices."""
+
+    sharding: Sharding
+    slices: dict[int, tf.Variable]
+
+    def load(self, read: Callable[[Region], Any]) -> None:
+        """Fills each slice from `read`, which is never asked for more than a slice."""
+        last: tuple[Region, tf.Tensor] | None = None
+        for device in sorted(
+            self.slices, key=lambda device: [span.start for span in self.sharding.region(device)]
+        ):
+            region, variable = self.sharding.region(device), self.slices[device]
+            sizes = [span.stop - span.start for span in region]
+            if not all(sizes):
+                continue
+            with tf.device(host_of(variable)):
+                if last is None or last[0] != region:
+                    value = tf.cast(read(region), tf.float32)
+                    padding = [(0, full - size) for full, size in zip(variable.shape, sizes, strict=True)]
+                    last = region, tf.pad(value, padding) if sizes != variable.shape.as_list() else value
+            variable.assign(last[1])
+
+    def owned(self) -> Iterator[tuple[Region, tf.Tensor]]:
+        """This process's share of the tensor, without padding. Over all processes each element appears once."""
+        for device, variable in self.slices.items():
+            region = self.sharding.region(device)
+            sizes = [span.stop - span.start for span in region]
+            if self.sharding.is_first_copy(device) and all(sizes):
+                with tf.device(variable.device):
+                    value = variable.read_value()
+                    if sizes != variable.shape.as_list():
+                        value = tf.slice(value, [0] * len(sizes), sizes)
+                yield region, value
+
+
+def host_of(tensor: Any) -> str:
+    """The CPU of the machine that holds a tensor or a variable."""
+    spec = tf.DeviceSpec.from_string(tensor.device)
+    return (
+        tensor.device
+        if spec.device_type == "CPU"
+        else spec.replace(device_type="CPU", device_index=0).to_string()
+    )
