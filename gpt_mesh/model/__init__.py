@@ -1,0 +1,6 @@
+"""The GPT, in named dimensions."""
+
+from gpt_mesh.model.gpt import gpt, parameters_of
+from gpt_mesh.model.scope import Cache, Dimensions, Tokens
+
+__all__ = ["Cache", "Dimensions", "Tokens", "gpt", "parameters_of"]

@@ -1,0 +1,93 @@
+"""The attention sublayer: projections around one of several ways to mix positions."""
+
+from collections.abc import Callable
+
+from gpt_mesh import ops
+from gpt_mesh.errors import InputError
+from gpt_mesh.mesh.shim import mtf
+from gpt_mesh.model.layers import STD, dense, depth_factor, rms_norm
+from gpt_mesh.model.scope import Scope
+
+# Mixing needs each head whole, so there its features go by a name that no layout splits.
+WHOLE_HEAD = "head_features"
+
+
+def attention(scope: Scope, x: mtf.Tensor, kind: str) -> mtf.Tensor:
+    settings, dims = scope.settings, scope.dims
+    batch, sequence, embd = x.shape.dims
+    if scope.is_gpt_neo:  # It does not scale scores; the factor is folded into the queries' first weights.
+        std, std_out = embd.size**-0.5, (settings.n_head * dims.features.size) ** -0.5
+    else:
+        std, std_out = STD, STD * depth_factor(scope)
+    std_query = std if settings.scale_attention else std * dims.features.size**-0.5
+
+    def project(name: str, heads: list[mtf.Dimension], std: float) -> mtf.Tensor:
+        y = dense(scope.child(name), x, [embd], [*heads, dims.features], std, settings.qkv_bias)
+        y = ops.rename(
+            ops.arrange(y, [batch, *heads, sequence, dims.features]), dims.features.name, WHOLE_HEAD
+        )
+        if settings.qk_norm and name != "value":
+            y = rms_norm(scope.child(f"{name}_norm"), y)
+        if settings.rotary_emb and name != "value":
+            y = ops.rotate(y, scope.tokens.positions, settings.rotary_base)
+        return y
+
+    q = project("query", [dims.heads, dims.group], std_query)
+    k, v = (
+        ops.rename(project(name, [dims.heads], std), "sequence", "memory_length") for name in ("key", "value")
+    )
+    if scope.cache:
+        k, v = scope.cache.extend(scope.site, k, v)
+    y = ops.rename(MIXERS[kind](scope, q, k, v), WHOLE_HEAD, dims.features.name)
+    heads = [dims.heads, dims.group, dims.features]
+    return dense(scope.child("output"), ops.arrange(y, [batch, sequence, *heads]), heads, [embd], std_out)
+
+
+def global_attention(scope: Scope, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor) -> mtf.Tensor:
+    learned = None
+    if scope.settings.num_mem_kv:
+        rows, features = [scope.dims.heads, mtf.Dimension("slots", scope.settings.num_mem_kv)], q.shape[-1]
+        learned = tuple(
+            scope.matrix(name, rows, [features], features.size**-0.5)
+            for name in ("memory_keys", "memory_values")
+        )
+    return _softmax_attention(scope, q, k, v, learned=learned)
+
+
+def local_attention(scope: Scope, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor) -> mtf.Tensor:
+    return _softmax_attention(scope, q, k, v, window=scope.settings.local_attention_radius)
+
+
+def linear_attention(scope: Scope, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor) -> mtf.Tensor:
+    raise InputError('attention_types: "linear" is not supported. Use "global", "local" or "none".')
+
+
+def _softmax_attention(
+    scope: Scope,
+    q: mtf.Tensor,
+    k: mtf.Tensor,
+    v: mtf.Tensor,
+    window: int | None = None,
+    learned: tuple | None = None,
+) -> mtf.Tensor:
+    settings, tokens = scope.settings, scope.tokens
+    drops = settings.attn_dropout and tokens.noise is not None
+    return ops.attention(
+        q,
+        k,
+        v,
+        tokens.positions,
+        scale=q.shape[-1].size ** -0.5 if settings.scale_attention else 1.0,
+        in_order=scope.cache is None or scope.cache.is_empty,
+        window=window,
+        starts=tokens.starts,
+        learned=learned,
+        dropout=(settings.attn_dropout, scope.child("weights").noise(), tokens.rows) if drops else None,
+    )
+
+
+MIXERS: dict[str, Callable[..., mtf.Tensor]] = {
+    "global": global_attention,
+    "local": local_attention,
+    "linear": linear_attention,
+}

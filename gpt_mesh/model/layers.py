@@ -1,0 +1,101 @@
+"""The small parts: projections, norms, the MLP and position embeddings."""
+
+from collections.abc import Sequence
+
+from gpt_mesh import ops
+from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.model.scope import Scope
+from gpt_mesh.ops.kernel import kernel
+
+STD = 0.02
+
+
+def dense(
+    scope: Scope,
+    x: mtf.Tensor,
+    inputs: Sequence[mtf.Dimension],
+    outputs: Sequence[mtf.Dimension],
+    std: float,
+    bias: bool = True,
+) -> mtf.Tensor:
+    y = ops.matmul(x, scope.matrix("weight", inputs, outputs, std))
+    return ops.add_bias(y, scope.vector("bias", outputs, 0.0)) if bias and scope.settings.bias else y
+
+
+def depth_factor(scope: Scope) -> float:
+    """Shrinks each branch's first output, so that the residual stream starts the same at any depth."""
+    branches = scope.settings.n_layer * (1 if scope.is_gpt_neo else 2)
+    return branches**-0.5 if scope.settings.scale_by_depth else 1.0
+
+
+def _normalize(
+    scope: Scope, x: mtf.Tensor, gain_dims: list[mtf.Dimension], center: bool, bias: bool
+) -> mtf.Tensor:
+    gain = scope.vector("gain", gain_dims, 1.0)
+    shift = scope.vector("bias", gain_dims, 0.0) if bias else None
+    return ops.normalize(
+        x, gain, shift, center=center, epsilon=scope.settings.norm_epsilon, dtype=scope.dtype
+    )
+
+
+def layer_norm(scope: Scope, x: mtf.Tensor) -> mtf.Tensor:
+    return _normalize(scope, x, [x.shape[-1]], center=True, bias=scope.settings.bias)
+
+
+def rms_norm(scope: Scope, x: mtf.Tensor) -> mtf.Tensor:
+    return _normalize(scope, x, [x.shape[-1]], center=False, bias=False)
+
+
+def scale_norm(scope: Scope, x: mtf.Tensor) -> mtf.Tensor:
+    return _normalize(scope, x, [], center=scope.is_gpt_neo, bias=False)
+
+
+def no_norm(scope: Scope, x: mtf.Tensor) -> mtf.Tensor:
+    return x if x.dtype == scope.dtype else kernel(tf.identity, x, dtype=scope.dtype, affine=True)
+
+
+def mlp(scope: Scope, x: mtf.Tensor) -> mtf.Tensor:
+    settings, embd, inner = scope.settings, scope.dims.embd, scope.dims.intermediate
+    std_in, std_out = (STD * dim.size**-0.5 if settings.scale_by_in else STD for dim in (embd, inner))
+    hidden = dense(scope.child("in"), x, [embd], [inner], std_in)
+    if settings.mlp_glu:
+        hidden = ops.gate(
+            hidden, dense(scope.child("gate"), x, [embd], [inner], std_in), settings.activation_function
+        )
+    else:
+        hidden = ops.activate(hidden, settings.activation_function)
+    return dense(scope.child("out"), hidden, [inner], [embd], std_out * depth_factor(scope))
+
+
+def learned_positions(scope: Scope) -> mtf.Tensor:
+    dims = scope.dims
+    table = scope.matrix(
+        "position_embedding", [dims.embed_sequence], [dims.embd], _position_std(scope), tf.float32
+    )
+    # Read whole, so that a layout may split the table and the batch over one axis.
+    return ops.embed(ops.rename(table, "embed_sequence", "position"), scope.tokens.positions)
+
+
+def axial_positions(scope: Scope) -> mtf.Tensor:
+    """Position p gets the mean of row p // b of one table and row p % b of another."""
+    sizes = scope.settings.axial_pos_emb or ()
+    halves = []
+    for i, index in enumerate([_quotient, _remainder]):
+        rows = [mtf.Dimension(f"axial_{i}", sizes[i])]
+        table = scope.matrix(
+            f"axial_embedding_{i}", rows, [scope.dims.embd], _position_std(scope), tf.float32
+        )
+        halves.append(ops.embed(table, kernel(index, scope.tokens.positions, by=sizes[1])))
+    return ops.scale(ops.add(*halves), 0.5)
+
+
+def _position_std(scope: Scope) -> float:
+    return STD / 2 if scope.is_gpt_neo else STD
+
+
+def _quotient(x: tf.Tensor, by: int) -> tf.Tensor:
+    return x // by
+
+
+def _remainder(x: tf.Tensor, by: int) -> tf.Tensor:
+    return x % by

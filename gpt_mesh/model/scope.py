@@ -1,0 +1,91 @@
+"""What every part of the model is given: its dimensions, its tokens, and a name for its parameters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from gpt_mesh import ops
+from gpt_mesh.config import ModelSettings
+from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.ops.kernel import kernel
+from gpt_mesh.ops.random import key_of
+
+
+class Dimensions:
+    """The names that a layout can split. `heads` counts key heads; each serves a `group` of query heads."""
+
+    def __init__(self, graph: ops.Graph, settings: ModelSettings) -> None:
+        self.vocab = graph.dimension("vocab", settings.vocab_size)
+        self.embd = graph.dimension("embd", settings.n_embd)
+        self.embed_sequence = graph.dimension("embed_sequence", settings.positions)
+        self.heads = graph.dimension("heads", settings.kv_heads)
+        self.group = graph.dimension("group", settings.n_head // settings.kv_heads)
+        self.features = graph.dimension("features_per_head", settings.features_per_head)
+        self.intermediate = graph.dimension("intermediate_expanded", settings.inner_size)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: mtf.Tensor  # [batch, sequence]
+    positions: mtf.Tensor  # [batch, sequence]
+    starts: mtf.Tensor | None = None  # [batch, sequence]: the earliest position that a token may attend to.
+    rows: mtf.Tensor | None = None  # [batch]: each sequence's place in the step's whole batch.
+    noise: mtf.Tensor | None = None  # The step's random key. Without it there is no dropout.
+
+
+class Cache(Protocol):
+    """The keys and values of earlier tokens, for sampling."""
+
+    is_empty: bool
+
+    def extend(self, layer: str, k: mtf.Tensor, v: mtf.Tensor) -> tuple[mtf.Tensor, mtf.Tensor]:
+        """Takes the new tokens' [batch, heads, memory_length, features], and returns those of all so far."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    graph: ops.Graph
+    settings: ModelSettings
+    dims: Dimensions
+    tokens: Tokens
+    dtype: tf.DType  # Of matmuls. The residual stream is always float32.
+    cache: Cache | None = None
+    site: str = ""  # Where in the model this is.
+    prefix: str = ""  # The same, except where layers share their parameters.
+    penalties: list[mtf.Tensor] = field(default_factory=list)  # [batch]: terms that join each token's loss.
+
+    def child(self, name: str, shared_as: str | None = None) -> "Scope":
+        return replace(self, site=f"{self.site}{name}/", prefix=f"{self.prefix}{shared_as or name}/")
+
+    @property
+    def is_gpt_neo(self) -> bool:
+        """Whether to keep the oddities that shaped gpt-neo's checkpoints."""
+        return self.settings.architecture == "gpt_neo"
+
+    def matrix(
+        self,
+        name: str,
+        rows: Sequence[mtf.Dimension],
+        columns: Sequence[mtf.Dimension],
+        std: float,
+        dtype: tf.DType | None = None,
+    ) -> mtf.Tensor:
+        return self.graph.parameter(
+            self.prefix + name, [*rows, *columns], dtype or self.dtype, 0.0, std, len(rows)
+        )
+
+    def vector(self, name: str, dims: Sequence[mtf.Dimension], start: float) -> mtf.Tensor:
+        return self.graph.parameter(self.prefix + name, dims, tf.float32, start, 0.0, 0)
+
+    def noise(self) -> mtf.Tensor:
+        """The random key of this site in this step."""
+        return kernel(
+            tf.bitwise.bitwise_xor, self.tokens.noise, self.graph.constant(key_of(self.site), tf.int32)
+        )
+
+    def dropout(self, x: mtf.Tensor, rate: float) -> mtf.Tensor:
+        """For [batch, sequence, embd]."""
+        if not rate or self.tokens.noise is None:
+            return x
+        coordinates = [self.tokens.rows, self.tokens.positions, self.graph.coordinates(self.dims.embd)]
+        return ops.dropout(x, rate, self.noise(), coordinates)

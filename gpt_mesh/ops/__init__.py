@@ -1,0 +1,32 @@
+"""Mesh TensorFlow operations with fast kernels for each device's slice."""
+
+from gpt_mesh.ops.attention import attention
+from gpt_mesh.ops.elementwise import activate, add, add_bias, arrange, dropout, gate, normalize, rotate, scale
+from gpt_mesh.ops.graph import Graph, Parameter
+from gpt_mesh.ops.linear import embed, matmul
+from gpt_mesh.ops.loss import Head, logits, loss_and_gradients, score
+from gpt_mesh.ops.recompute import recompute
+from gpt_mesh.ops.rename import rename
+
+__all__ = [
+    "Graph",
+    "Head",
+    "Parameter",
+    "activate",
+    "add",
+    "add_bias",
+    "arrange",
+    "attention",
+    "dropout",
+    "embed",
+    "gate",
+    "logits",
+    "loss_and_gradients",
+    "matmul",
+    "normalize",
+    "recompute",
+    "rename",
+    "rotate",
+    "scale",
+    "score",
+]

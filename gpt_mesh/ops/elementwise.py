@@ -1,0 +1,101 @@
+"""Sums, activations, dropout, norms and rotary positions."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.ops import random
+from gpt_mesh.ops.kernel import kernel
+
+ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
+    "gelu": lambda x: 0.5 * x * (1.0 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
+    "gelu_erf": lambda x: 0.5 * x * (1.0 + tf.math.erf(x * math.sqrt(0.5))),
+    "relu": tf.nn.relu,
+    "silu": lambda x: x * tf.sigmoid(x),
+    "sigmoid": tf.sigmoid,
+    "tanh": tf.tanh,
+    "selu": tf.nn.selu,
+    "elu": tf.nn.elu,
+    "softplus": tf.math.softplus,
+    "mish": lambda x: x * tf.tanh(tf.math.softplus(x)),
+}
+
+
+def add(x: mtf.Tensor, y: mtf.Tensor) -> mtf.Tensor:
+    return kernel(tf.add, x, y, affine=True)
+
+
+def add_bias(x: mtf.Tensor, bias: mtf.Tensor) -> mtf.Tensor:
+    return kernel(tf.add, x, bias, affine=True, inline=True)
+
+
+def scale(x: mtf.Tensor, factor: float | mtf.Tensor) -> mtf.Tensor:
+    if isinstance(factor, mtf.Tensor):
+        return kernel(tf.multiply, x, factor, inline=True)
+    return x if factor == 1 else kernel(_scale, x, affine=True, inline=True, factor=factor)
+
+
+def arrange(x: mtf.Tensor, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
+    """Puts the dimensions in another order."""
+    return kernel(tf.identity, x, dims=dims, affine=True, inline=True)
+
+
+def activate(x: mtf.Tensor, name: str) -> mtf.Tensor:
+    return kernel(ACTIVATIONS[name], x)
+
+
+def gate(x: mtf.Tensor, gates: mtf.Tensor, name: str) -> mtf.Tensor:
+    return kernel(_gate, x, gates, activation=name)
+
+
+def dropout(x: mtf.Tensor, rate: float, key: mtf.Tensor, coordinates: Sequence[mtf.Tensor]) -> mtf.Tensor:
+    """Whether an element is dropped depends on `key` and on its `coordinates` alone."""
+    return kernel(_dropout, x, key, *coordinates, affine=True, inline=True, rate=rate)
+
+
+def normalize(
+    x: mtf.Tensor, gain: mtf.Tensor, bias: mtf.Tensor | None, *, center: bool, epsilon: float, dtype: tf.DType
+) -> mtf.Tensor:
+    """Layer norm over the last dimension; without `center`, RMSNorm."""
+    inputs = [x, gain] if bias is None else [x, gain, bias]
+    return kernel(_normalize, *inputs, dtype=dtype, row_wise=True, center=center, epsilon=epsilon)
+
+
+def rotate(x: mtf.Tensor, positions: mtf.Tensor, base: float) -> mtf.Tensor:
+    """Rotary positions in the rotate-half form, on the last dimension, which must not be split."""
+    return kernel(_rotate, x, positions, affine=True, base=base)
+
+
+def _scale(x: tf.Tensor, factor: float) -> tf.Tensor:
+    return x * factor
+
+
+def _gate(x: tf.Tensor, gates: tf.Tensor, activation: str) -> tf.Tensor:
+    return x * ACTIVATIONS[activation](gates)
+
+
+def _dropout(x: tf.Tensor, key: tf.Tensor, *coordinates: tf.Tensor, rate: float) -> tf.Tensor:
+    return x * random.keep_scale(rate, key, *coordinates)
+
+
+def _normalize(
+    x: tf.Tensor,
+    gain: tf.Tensor,
+    bias: tf.Tensor | None = None,
+    *,
+    mean: Callable,
+    center: bool,
+    epsilon: float,
+) -> tf.Tensor:
+    if center:
+        x = x - mean(x)
+    y = x * tf.math.rsqrt(mean(tf.square(x)) + epsilon) * gain
+    return y if bias is None else y + bias
+
+
+def _rotate(x: tf.Tensor, positions: tf.Tensor, base: float) -> tf.Tensor:
+    half = x.shape[-1] // 2
+    angles = tf.cast(positions, tf.float32) * tf.constant([base ** (-i / half) for i in range(half)])
+    cos, sin = tf.cos(angles), tf.sin(angles)
+    first, second = tf.split(x, 2, -1)
+    return tf.concat([first * cos - second * sin, second * cos + first * sin], -1)

@@ -1,0 +1,145 @@
+"""A Mesh TensorFlow graph that is built once from names and sizes, then lowered for a device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from gpt_mesh.config.layout import Axes
+from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.mesh.spmd import Slice
+from gpt_mesh.ops.operation import Operation, Pass, Spec, value_of
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    dims: tuple[mtf.Dimension, ...]
+    shape: tuple[int, ...]  # The sizes of `dims` without padding.
+    mean: float
+    std: float
+    rows: int  # As a matrix, the leading dimensions that index its rows; 0 for gains and biases.
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.rows > 0
+
+
+class Weights(Protocol):
+    """Where a lowered graph gets its parameters, and leaves their gradients."""
+
+    def read(self, parameter: Parameter, dtype: tf.DType) -> tf.Tensor: ...
+
+    def deposit(self, parameter: Parameter, gradient: Any, unsummed: Axes) -> tf.Tensor: ...
+
+
+class Graph:
+    def __init__(self, multiples: Mapping[str, int] | None = None, reread_weights: bool = False) -> None:
+        """`multiples` pads dimensions by name. With `reread_weights`, none is kept for the backward pass."""
+        self.mesh = mtf.Mesh(mtf.Graph(), "mesh")
+        self.mesh.reread_weights = reread_weights
+        self.parameters: dict[str, Parameter] = {}
+        self._multiples = multiples or {}
+        self._unpadded: dict[str, int] = {}
+        # Every read takes this input, so that `mtf.gradients` visits them all.
+        self.anchor = _Source(self.mesh, ([], tf.float32), lambda run: tf.zeros([])).outputs[0]
+
+    def dimension(self, name: str, size: int) -> mtf.Dimension:
+        self._unpadded[name] = size
+        return mtf.Dimension(name, size + -size % self._multiples.get(name, 1))
+
+    def input(
+        self, name: str, dims: Sequence[mtf.Dimension], dtype: tf.DType, whole: Sequence[str] = ()
+    ) -> mtf.Tensor:
+        """A tensor that is fed as this device's slice, except that it is fed whole along the `whole` dimensions."""
+
+        def fed(run: Pass) -> tf.Tensor:
+            value = tf.convert_to_tensor(run.feeds[name], dtype)
+            for along, dim in enumerate(dims):
+                if dim.name in whole:
+                    value = run.device.split(value, run.device.layout.axes_of(dim.name), along)
+            return value
+
+        return _Source(self.mesh, (dims, dtype), fed).outputs[0]
+
+    def constant(self, value: float, dtype: tf.DType) -> mtf.Tensor:
+        return _Source(self.mesh, ([], dtype), lambda run: tf.constant(value, dtype)).outputs[0]
+
+    def coordinates(self, dim: mtf.Dimension) -> mtf.Tensor:
+        return _Source(self.mesh, ([dim], tf.int32), lambda run: run.device.coordinates(dim)).outputs[0]
+
+    def parameter(
+        self, name: str, dims: Sequence[mtf.Dimension], dtype: tf.DType, mean: float, std: float, rows: int
+    ) -> mtf.Tensor:
+        shape = tuple(self._unpadded.get(dim.name, dim.size) for dim in dims)
+        parameter = self.parameters.setdefault(name, Parameter(name, tuple(dims), shape, mean, std, rows))
+        return Read(self.anchor, parameter, dtype).outputs[0]
+
+    def backward(self, ys: Sequence[mtf.Tensor], gradients: Sequence[mtf.Tensor]) -> None:
+        """Adds the operations that deposit every parameter's gradient."""
+        mtf.gradients(list(ys), [self.anchor], list(gradients))
+
+    def needed(self, outputs: Sequence[mtf.Tensor]) -> list[mtf.Operation]:
+        """The operations that the outputs and the deposits depend on, in order."""
+        wanted, kept = set(outputs), []
+        for op in reversed(self.mesh.graph.operations):
+            if isinstance(op, Deposit) or wanted.intersection(op.outputs):
+                kept.append(op)
+                wanted.update(op.inputs)
+        return kept[::-1]
+
+    def lower(
+        self, device: Device, feeds: Mapping[str, tf.Tensor], weights: Weights, outputs: Sequence[mtf.Tensor]
+    ) -> list[tf.Tensor]:
+        """This device's slices of `outputs`."""
+        pruned = mtf.Graph()
+        pruned.operations.extend(self.needed(outputs))
+        lowering = mtf.Lowering(pruned, {self.mesh: Pass(device, feeds, weights)}, autostack=False)
+        return [value_of(lowering, output) for output in outputs]
+
+
+class _Source(Operation):
+    def __init__(self, mesh: mtf.Mesh, spec: Spec, make: Callable[[Pass], tf.Tensor]) -> None:
+        super().__init__([], [spec], mesh)
+        self._make = make
+
+    def lower(self, lowering: mtf.Lowering) -> None:
+        lowering.set_tensor_lowering(self.outputs[0], Slice(self._make(lowering.mesh_impl(self))))
+
+
+class Read(Operation):
+    def __init__(self, anchor: mtf.Tensor, parameter: Parameter, dtype: tf.DType) -> None:
+        super().__init__([anchor], [(parameter.dims, dtype)])
+        self.parameter = parameter
+
+    def gradient(self, grad_ys: list[mtf.Tensor]) -> list[None]:
+        Deposit(grad_ys[0], self.parameter)
+        return [None]
+
+    def lower(self, lowering: mtf.Lowering) -> None:
+        run: Pass = lowering.mesh_impl(self)
+        with run.in_order():
+            lowering.set_tensor_lowering(
+                self.outputs[0], Slice(run.weights.read(self.parameter, self.outputs[0].dtype))
+            )
+
+
+class Deposit(Operation):
+    """Hands a gradient over as soon as it exists, still unsummed, so that devices meet once a step."""
+
+    def __init__(self, gradient: mtf.Tensor, parameter: Parameter) -> None:
+        super().__init__([gradient], [])
+        self.parameter = parameter
+
+    def lower(self, lowering: mtf.Lowering) -> None:
+        run: Pass = lowering.mesh_impl(self)
+        total = run.weights.deposit(self.parameter, *run.unsummed(lowering.tensors[self.inputs[0]]))
+        run.previous = [*run.previous, total]
+
+
+def for_backward(x: mtf.Tensor) -> mtf.Tensor:
+    """`x`, or a fresh read of it where keeping a gathered weight would undo its sharding."""
+    op = x.operation
+    if isinstance(op, Read) and x.mesh.reread_weights:
+        return Read(op.inputs[0], op.parameter, x.dtype).outputs[0]
+    return x

@@ -1,0 +1,87 @@
+"""Products with weight matrices, and look-ups in them."""
+
+import math
+from collections.abc import Sequence
+
+from gpt_mesh.config.layout import Layout
+from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.ops.graph import for_backward
+from gpt_mesh.ops.operation import Cost, Operation, slice_size, spec_of
+
+
+def matmul(a: mtf.Tensor, b: mtf.Tensor) -> mtf.Tensor:
+    """Sums over the shared dimensions, which must lead or end each factor in the same order."""
+    return _Matmul(a, b).outputs[0]
+
+
+def embed(table: mtf.Tensor, ids: mtf.Tensor) -> mtf.Tensor:
+    """Rows of `table`, by a real gather."""
+    return _Lookup(table, ids).outputs[0]
+
+
+class _Matmul(Operation):
+    def __init__(self, a: mtf.Tensor, b: mtf.Tensor) -> None:
+        self._shared = [dim for dim in a.shape.dims if dim in b.shape.dims]
+        super().__init__(
+            [a, b], [([dim for dim in a.shape.dims + b.shape.dims if dim not in self._shared], a.dtype)]
+        )
+
+    def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
+        inner = slice_size(device.layout, self._shared)
+        leads = [x.shape.dims[: len(self._shared)] == self._shared for x in self.inputs]
+        a, b = (
+            tf.reshape(x, [inner, -1] if lead else [-1, inner]) for x, lead in zip(slices, leads, strict=True)
+        )
+        product = tf.matmul(a, b, transpose_a=leads[0], transpose_b=not leads[1])
+        return [tf.reshape(product, _slice_shape(device.layout, self.outputs[0].shape.dims))]
+
+    def cost(self, layout: Layout) -> Cost:
+        return Cost(flops=2 * slice_size(layout, self.outputs[0].shape.dims + self._shared))
+
+    def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor]:
+        x, weight = self.inputs
+        return [matmul(grad_ys[0], for_backward(weight)), matmul(x, grad_ys[0])]
+
+
+class _Lookup(Operation):
+    def __init__(self, table: mtf.Tensor, ids: mtf.Tensor) -> None:
+        super().__init__([table, ids], [(ids.shape.dims + table.shape.dims[1:], table.dtype)])
+
+    def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
+        table, ids = slices
+        ids, held = _local_rows(device, self.inputs[0].shape[0], ids)
+        rows = tf.gather(table, ids)
+        return [rows if held is None else rows * tf.cast(held, rows.dtype)[..., None]]
+
+    def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor | None]:
+        return [LookupGradient(grad_ys[0], *self.inputs).outputs[0], None]
+
+
+class LookupGradient(Operation):
+    """Stays sparse: a batch touches few rows, and they can be added in place to a tied output's gradient."""
+
+    def __init__(self, dy: mtf.Tensor, table: mtf.Tensor, ids: mtf.Tensor) -> None:
+        super().__init__([dy, ids], [spec_of(table)])
+
+    def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.IndexedSlices]:
+        dy, ids = slices
+        dims = self.outputs[0].shape.dims
+        ids, held = _local_rows(device, dims[0], ids)
+        dy = dy if held is None else dy * tf.cast(held, dy.dtype)[..., None]
+        rows = tf.reshape(dy, [math.prod(ids.shape), -1])
+        return [tf.IndexedSlices(rows, tf.reshape(ids, [-1]), tf.constant(_slice_shape(device.layout, dims)))]
+
+
+def _local_rows(device: Device, dim: mtf.Dimension, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """Row numbers within this device's slice, and which of them it really holds."""
+    axes = device.layout.axes_of(dim.name)
+    if not axes:
+        return ids, None
+    size = dim.size // device.layout.count(axes)
+    local = ids - device.index(axes) * size
+    return tf.clip_by_value(local, 0, size - 1), (local >= 0) & (local < size)
+
+
+def _slice_shape(layout: Layout, dims: Sequence[mtf.Dimension]) -> list[int]:
+    return [slice_size(layout, [dim]) for dim in dims]

@@ -1,0 +1,175 @@
+"""The output projection and cross-entropy as one operation, a chunk of tokens at a time.
+
+All logits are never held at once. So that none is computed twice, the gradient is taken in the same pass.
+"""
+
+from dataclasses import dataclass
+
+from gpt_mesh.config.layout import Axes, Layout
+from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.forms import fused
+from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.ops.elementwise import add
+from gpt_mesh.ops.linear import matmul
+from gpt_mesh.ops.operation import Cost, Operation, slice_size, spec_of, sum_traffic
+
+_CHUNK_LOGITS = 1 << 26
+_MOST_CHUNKS = 32  # The chunks are unrolled.
+
+
+@dataclass(frozen=True)
+class Head:
+    """What logits are made from. `table` is [vocab, embd]; ids from `n_vocab` on are padding."""
+
+    hidden: mtf.Tensor
+    table: mtf.Tensor
+    bias: mtf.Tensor | None
+    n_vocab: int
+
+    @property
+    def tensors(self) -> list[mtf.Tensor]:
+        return [self.hidden, self.table] + ([] if self.bias is None else [self.bias])
+
+
+def logits(head: Head) -> mtf.Tensor:
+    """All logits, padding included."""
+    product = matmul(head.hidden, head.table)
+    return product if head.bias is None else add(product, head.bias)
+
+
+def score(head: Head, targets: mtf.Tensor) -> list[mtf.Tensor]:
+    """Each target's cross-entropy, and whether it was the likeliest token."""
+    return _CrossEntropy(head, targets, None, 0.0).outputs
+
+
+def loss_and_gradients(
+    head: Head, targets: mtf.Tensor, weights: mtf.Tensor, z_loss: float
+) -> tuple[mtf.Tensor, list[mtf.Tensor]]:
+    """Each target's cross-entropy, and for `head.tensors` the gradient of the weighted sum, z-loss included."""
+    losses, _, *gradients = _CrossEntropy(head, targets, weights, z_loss).outputs
+    return losses, gradients
+
+
+class _CrossEntropy(Operation):
+    def __init__(self, head: Head, targets: mtf.Tensor, weights: mtf.Tensor | None, z_loss: float) -> None:
+        self._head, self._z_loss, self._trains = head, z_loss, weights is not None
+        self._vocab, self._embd = head.table.shape.dims
+        outputs = [(targets.shape.dims, tf.float32)] * 2 + [spec_of(x) for x in head.tensors if self._trains]
+        super().__init__([targets, targets if weights is None else weights, *head.tensors], outputs)
+
+    def summed_over(self, layout: Layout, output: mtf.Tensor) -> Axes:
+        tokens = layout.axes_of(*self.inputs[0].shape.dimension_names)
+        return [(), (), layout.axes_of(self._vocab.name), tokens, tokens][self.outputs.index(output)]
+
+    def chunk_size(self, layout: Layout) -> int:
+        tokens = slice_size(layout, self.inputs[0].shape.dims)
+        chunks = min(_MOST_CHUNKS, -(-tokens * slice_size(layout, [self._vocab]) // _CHUNK_LOGITS))
+        return -(-tokens // chunks)
+
+    def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
+        targets, weights, hidden, table, *bias = slices
+        size, tokens = self.chunk_size(device.layout), targets.shape.num_elements()
+        sizes = [min(size, tokens - start) for start in range(0, tokens, size)]
+        flat = tf.reshape(targets, [-1]), tf.reshape(weights, [-1]), tf.reshape(hidden, [tokens, -1])
+        per_token: list[list[tf.Tensor]] = [[]]
+        totals: list[tf.Tensor] = []
+        for ids, counted, x in zip(*(tf.split(whole, sizes) for whole in flat), strict=True):
+            with tf.control_dependencies(per_token[-1] + totals):
+                results = self._chunk(device, ids, counted, x, table, bias[0] if bias else None)
+                per_token.append(results[:3])
+                totals = (
+                    [_add(*pair) for pair in zip(totals, results[3:], strict=True)] if totals else results[3:]
+                )
+        shapes = [targets.shape, targets.shape, hidden.shape]
+        joined = [
+            tf.reshape(tf.concat(x, 0), shape)
+            for x, shape in zip(zip(*per_token[1:], strict=True), shapes, strict=False)
+        ]
+        return [tf.cast(x, output.dtype) for x, output in zip(joined + totals, self.outputs, strict=True)]
+
+    def _chunk(
+        self,
+        device: Device,
+        targets: tf.Tensor,
+        weights: tf.Tensor,
+        x: tf.Tensor,
+        table: tf.Tensor,
+        bias: tf.Tensor | None,
+    ) -> list[tf.Tensor]:
+        layout, axes = device.layout, device.layout.axes_of(self._vocab.name)
+        first = device.index(axes) * table.shape[0]
+        real = (
+            None
+            if self._head.n_vocab == self._vocab.size
+            else tf.convert_to_tensor(self._head.n_vocab - first)
+        )
+        raw = device.sum(tf.matmul(x, table, transpose_b=True), layout.axes_of(self._embd.name))
+        targets = targets - first
+        top, total, chosen = _statistics(raw, bias, real, targets)
+        if axes:
+            local_top, top = top, device.max(top, axes)
+            total, chosen = tf.unstack(device.sum(tf.stack([total * tf.exp(local_top - top), chosen]), axes))
+        log_sum = top + tf.math.log(total)
+        scores = [log_sum - chosen, tf.cast(chosen >= top, tf.float32)]
+        if not self._trains:
+            return scores
+        d_raw = _gradient(raw, bias, real, targets, log_sum, weights, self._z_loss)
+        d_bias = [] if bias is None else [_column_sum(d_raw)]
+        return [*scores, tf.matmul(d_raw, table), tf.matmul(d_raw, x, transpose_a=True), *d_bias]
+
+    def cost(self, layout: Layout) -> Cost:
+        tokens, size = slice_size(layout, self.inputs[0].shape.dims), self._head.hidden.dtype.size
+        vocab, embd = slice_size(layout, [self._vocab]), slice_size(layout, [self._embd])
+        chunks = -(-tokens // self.chunk_size(layout))
+        split_embd, split_vocab = layout.parts(self._embd.name), layout.parts(self._vocab.name)
+        return Cost(
+            flops=(6 if self._trains else 2) * tokens * vocab * embd,
+            workspace=self.chunk_size(layout) * vocab * (size + 4) + (chunks > 1) * vocab * embd * 8,
+            touched=6 * tokens * vocab * size,
+            traffic=sum_traffic(tokens * vocab * size, split_embd),
+            collectives=chunks * ((split_embd > 1) + 2 * (split_vocab > 1)),
+        )
+
+
+def _finished(raw: tf.Tensor, bias: tf.Tensor | None, real: tf.Tensor | None) -> tf.Tensor:
+    """Logits in float32, with the columns from `real` on masked."""
+    x = tf.cast(raw, tf.float32)
+    x = x if bias is None else x + bias
+    return x if real is None else tf.where(tf.range(x.shape[1]) < real, x, -1e30)
+
+
+@fused
+def _statistics(
+    raw: tf.Tensor, bias: tf.Tensor | None, real: tf.Tensor | None, targets: tf.Tensor
+) -> list[tf.Tensor]:
+    x = _finished(raw, bias, real)
+    top = tf.reduce_max(x, 1)
+    local = tf.clip_by_value(targets, 0, x.shape[1] - 1)
+    chosen = tf.cast(tf.gather(raw, local, batch_dims=1), tf.float32)
+    chosen = chosen if bias is None else chosen + tf.gather(bias, local)
+    return [top, tf.reduce_sum(tf.exp(x - top[:, None]), 1), tf.where(tf.equal(local, targets), chosen, 0.0)]
+
+
+@fused
+def _gradient(
+    raw: tf.Tensor,
+    bias: tf.Tensor | None,
+    real: tf.Tensor | None,
+    targets: tf.Tensor,
+    log_sum: tf.Tensor,
+    weights: tf.Tensor,
+    z_loss: float,
+) -> tf.Tensor:
+    probabilities = tf.exp(_finished(raw, bias, real) - log_sum[:, None])
+    pull = tf.where(tf.equal(tf.range(raw.shape[1]), targets[:, None]), weights[:, None], 0.0)
+    return tf.cast(probabilities * (weights * (1.0 + 2.0 * z_loss * log_sum))[:, None] - pull, raw.dtype)
+
+
+@fused
+def _column_sum(x: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.cast(x, tf.float32), 0)
+
+
+@fused
+def _add(total: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
+    return tf.cast(total, tf.float32) + tf.cast(part, tf.float32)

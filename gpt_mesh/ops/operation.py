@@ -1,0 +1,94 @@
+"""The base of our Mesh TensorFlow operations: plain TensorFlow code on one device's slices."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpt_mesh.config.layout import Axes, Layout
+from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.mesh.spmd import SpmdMeshImpl
+
+Spec = tuple[Sequence[mtf.Dimension], tf.DType]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What an operation asks of one device, beyond reading its inputs and writing its outputs."""
+
+    flops: float = 0
+    workspace: float = 0  # Bytes held while it runs.
+    touched: float = 0  # Bytes of temporaries that pass through memory.
+    traffic: float = 0  # Bytes sent by its own collectives.
+    collectives: int = 0
+
+
+class Pass(SpmdMeshImpl):
+    """One lowering of a graph: a device, the values that it feeds, and its weights."""
+
+    def __init__(self, device: Device, feeds: Mapping[str, tf.Tensor], weights: Any) -> None:
+        super().__init__(device)
+        self.feeds, self.weights = feeds, weights
+        self.previous: list[tf.Tensor] = []
+
+    def in_order(self) -> Any:
+        """Ops made inside wait for the previous operation.
+
+        Left to itself, TensorFlow would start every recomputation and gather as early as it can, and hold the results.
+        """
+        return tf.control_dependencies(self.previous)
+
+
+class Operation(mtf.Operation):
+    """As in an einsum, an output that lacks one of the operation's split dimensions is a partial sum over it."""
+
+    def __init__(
+        self, inputs: Sequence[mtf.Tensor], outputs: Sequence[Spec], mesh: mtf.Mesh | None = None
+    ) -> None:
+        super().__init__(list(inputs), mesh=mesh, name=type(self).__name__.lstrip("_"))
+        self._outputs = [
+            mtf.Tensor(self, mtf.Shape(list(dims)), dtype, index=i) for i, (dims, dtype) in enumerate(outputs)
+        ]
+
+    def compute(self, device: Device, *slices: tf.Tensor) -> Sequence[tf.Tensor]:
+        raise NotImplementedError
+
+    def cost(self, layout: Layout) -> Cost:
+        return Cost()
+
+    def summed_over(self, layout: Layout, output: mtf.Tensor) -> Axes:
+        names = [name for x in self.inputs + self.outputs for name in x.shape.dimension_names]
+        kept = layout.axes_of(*output.shape.dimension_names)
+        return tuple(axis for axis in layout.axes_of(*names) if axis not in kept)
+
+    def lower(self, lowering: mtf.Lowering) -> None:
+        run: Pass = lowering.mesh_impl(self)
+        with run.in_order():
+            results = self.compute(run.device, *(value_of(lowering, x) for x in self.inputs))
+        run.previous = list(results)
+        for output, result in zip(self.outputs, results, strict=True):
+            lowering.set_tensor_lowering(
+                output, run.partial(result, self.summed_over(run.device.layout, output))
+            )
+
+
+def value_of(lowering: mtf.Lowering, x: mtf.Tensor) -> tf.Tensor:
+    return tf.convert_to_tensor(lowering.tensors[x].to_laid_out_tensor().tensor)
+
+
+def spec_of(x: mtf.Tensor) -> Spec:
+    return x.shape.dims, x.dtype
+
+
+def slice_size(layout: Layout, dims: Sequence[mtf.Dimension]) -> int:
+    return math.prod(dim.size // layout.parts(dim.name) for dim in dims)
+
+
+def slice_bytes(layout: Layout, x: mtf.Tensor) -> int:
+    return slice_size(layout, x.shape.dims) * x.dtype.size
+
+
+def sum_traffic(size: float, devices: int) -> float:
+    """The bytes that each device sends in an all-reduce. A gather or a scatter sends half."""
+    return 2 * size * (devices - 1) / devices

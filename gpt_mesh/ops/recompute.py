@@ -1,0 +1,48 @@
+"""Trading time for memory: a function's gradient runs the function again."""
+
+from collections.abc import Callable
+
+from gpt_mesh.config.layout import Axes, Layout
+from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.forms import opaque
+from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.ops.graph import Graph
+from gpt_mesh.ops.operation import Operation, spec_of
+
+Function = Callable[[mtf.Tensor], list[mtf.Tensor]]
+
+
+def recompute(graph: Graph, function: Function, x: mtf.Tensor) -> list[mtf.Tensor]:
+    """`function(x)`, keeping only `x` for the backward pass. It may use no other differentiable tensor."""
+    return _Recompute(function, x, graph.anchor).outputs
+
+
+class PassThrough(Operation):
+    """Its outputs are its last inputs, in the same memory."""
+
+    def summed_over(self, layout: Layout, output: mtf.Tensor) -> Axes:
+        return ()
+
+    def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
+        return [tf.identity(x) for x in slices[-len(self.outputs) :]]
+
+
+class _Recompute(PassThrough):
+    def __init__(self, function: Function, x: mtf.Tensor, anchor: mtf.Tensor) -> None:
+        ys = function(x)
+        super().__init__([x, anchor, *ys], [spec_of(y) for y in ys])
+        self._function = function
+
+    def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor | None]:
+        x, anchor = self.inputs[:2]
+        x, dy = _Barrier([x, grad_ys[0]], [spec_of(x), spec_of(grad_ys[0])]).outputs
+        first = len(self.graph.operations)
+        ys = self._function(x)
+        dx, _ = mtf.gradients(ys, [x, anchor], [dy, *grad_ys[1:]], operations=self.graph.operations[first:])
+        # With no gradient for its results, the first run of the function is left out of the backward pass.
+        return [dx] + [None] * (len(self.inputs) - 1)
+
+
+class _Barrier(PassThrough):
+    def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
+        return opaque(super().compute(device, *slices))

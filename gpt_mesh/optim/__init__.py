@@ -1,0 +1,16 @@
+"""Optimizers and learning-rate schedules."""
+
+from gpt_mesh.config import OptimizerSettings
+from gpt_mesh.optim.adafactor import Adafactor
+from gpt_mesh.optim.adam import AdamW, NeoAdam
+from gpt_mesh.optim.optimizer import Optimizer, Step, Update
+from gpt_mesh.optim.schedule import learning_rate
+
+_OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": NeoAdam, "adamw": AdamW, "adafactor": Adafactor}
+
+
+def make_optimizer(settings: OptimizerSettings) -> Optimizer:
+    return _OPTIMIZERS[settings.opt_name](settings)
+
+
+__all__ = ["Optimizer", "Step", "Update", "learning_rate", "make_optimizer"]

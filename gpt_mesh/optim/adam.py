@@ -1,0 +1,69 @@
+"""Adam with decoupled weight decay, as PyTorch has it and as gpt-neo had it."""
+
+import math
+from collections.abc import Sequence
+
+from gpt_mesh import ops
+from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.shim import tf
+from gpt_mesh.mesh.variables import Sharding
+from gpt_mesh.optim.optimizer import Optimizer, Step, Update, in_place
+
+
+class AdamW(Optimizer):
+    def slots(self, parameter: ops.Parameter, sharding: Sharding) -> dict[str, Sharding]:
+        return {"adam_m": sharding, "adam_v": sharding}
+
+    def correction(self, beta: float, step: Step) -> tf.Tensor:
+        """Undoes the pull of a moment's first value, zero."""
+        return -1.0 / tf.math.expm1(step.number * math.log(beta)) if beta else tf.constant(1.0)
+
+    def apply(self, device: Device, updates: Sequence[Update], step: Step) -> None:
+        settings = self.settings
+        corrections = [self.correction(beta, step) for beta in (settings.beta1, settings.beta2)]
+        for update in updates:
+            stores = [update.weight, update.slots["adam_m"], update.slots["adam_v"]]
+            decay = tf.constant(self.decay(update.parameter))
+            _adam(
+                stores,
+                step,
+                update.gradient,
+                corrections,
+                decay,
+                settings.beta1,
+                settings.beta2,
+                settings.epsilon,
+            )
+
+
+class NeoAdam(AdamW):
+    """No bias correction. It spared norms and biases from decay by name, and so missed the final norm."""
+
+    def correction(self, beta: float, step: Step) -> tf.Tensor:
+        return tf.constant(1.0)
+
+    def decay(self, parameter: ops.Parameter) -> float:
+        return (
+            self.settings.weight_decay
+            if parameter.name.startswith("final_norm/")
+            else super().decay(parameter)
+        )
+
+
+@in_place
+def _adam(
+    values: list[tf.Tensor],
+    step: Step,
+    gradient: tf.Tensor,
+    corrections: list[tf.Tensor],
+    decay: tf.Tensor,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+) -> list[tf.Tensor]:
+    weight, m, v = values
+    gradient = tf.cast(gradient, tf.float32) * step.scale
+    m = beta1 * m + (1 - beta1) * gradient
+    v = beta2 * v + (1 - beta2) * tf.square(gradient)
+    direction = m * corrections[0] / (tf.sqrt(v * corrections[1]) + max(epsilon, 1e-30))
+    return [weight - step.lr * (direction + decay * weight), m, v]

@@ -1,0 +1,119 @@
+"""A model whose weights are on a mesh."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gpt_mesh import ops
+from gpt_mesh.config import ModelSettings
+from gpt_mesh.config.layout import Layout
+from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.forms import fused
+from gpt_mesh.mesh.programs import Mesh
+from gpt_mesh.mesh.shim import tf
+from gpt_mesh.model import parameters_of
+from gpt_mesh.ops import random
+from gpt_mesh.placement.storage import Storage
+from gpt_mesh.placement.weights import DeviceWeights
+
+
+class PlacedModel:
+    def __init__(self, settings: ModelSettings, mesh: Mesh, shard_state: str, precision: str) -> None:
+        """The weights start as zeros."""
+        self.settings, self.mesh, self.dtype = settings, mesh, tf.as_dtype(precision)
+        self.storage = Storage(mesh.layout, shard_state)
+        self.parameters = parameters_of(settings, self.graph())
+        self.weights = {name: mesh.variable(self.storage.weights(p)) for name, p in self.parameters.items()}
+
+    def graph(self) -> ops.Graph:
+        return self.storage.graph(self.settings.vocab_size)
+
+    def reader(self, device: Device, slices: Mapping[str, Any]) -> DeviceWeights:
+        return DeviceWeights(device, self.storage, slices)
+
+    def layout_for(self, length: int) -> Layout:
+        """The mesh's layout, less the rules that do not divide a sequence of this length."""
+        layout = self.mesh.layout
+        return layout.without(
+            *(name for name in ("sequence", "memory_length") if length % layout.parts(name))
+        )
+
+    def deal(self, batch: Mapping[str, np.ndarray], rows: int) -> list[dict[str, np.ndarray]]:
+        """Each local device's `rows` of a batch, padded with zeros."""
+        starts = [
+            self.mesh.layout.index(number, self.storage.batch_axes) * rows for number in self.mesh.local
+        ]
+        return [
+            {name: pad_rows(x[start : start + rows], rows) for name, x in batch.items()} for start in starts
+        ]
+
+    def initialize(self, seed: int) -> None:
+        """Each device draws its own slices, from the seed and the elements' global coordinates."""
+
+        def draw(device: Device, slices: Mapping[str, Any], keys: tf.Tensor) -> list[tf.Tensor]:
+            previous: list[tf.Tensor] = []
+            for i, (name, parameter) in enumerate(self.parameters.items()):
+                sharding = self.weights[name].sharding
+                with tf.control_dependencies(previous):
+                    if parameter.std:
+                        std = tf.constant(parameter.std)
+                        previous = [_normal(keys[i], std, sharding.coordinates(device), parameter.shape)]
+                    else:
+                        previous = [tf.fill(sharding.slice_shape, parameter.mean)]
+                    slices[name].assign(previous[0])
+            return [keys]
+
+        keys = np.array([random.key_of(seed, name) for name in self.parameters], np.int32)
+        self.mesh.program(draw, self.weights)([keys] * len(self.mesh.local))
+
+    def whole(self, name: str) -> np.ndarray:
+        """One parameter in this process's memory, for export. With several processes, all must call it."""
+        variable = self.weights[name]
+        sharding = variable.sharding
+        if self.mesh.devices.processes == 1:
+            result = np.empty(sharding.shape, np.float32)
+            for region, value in variable.owned():
+                result[region] = value.numpy()
+            return result
+
+        def gather(device: Device, slices: Mapping[str, Any], _: tf.Tensor) -> tf.Tensor:
+            value = slices[name].read_value()
+            for along, axes in enumerate(sharding.axes):
+                for axis in reversed(axes):
+                    value = device.gather(value, (axis,), along)
+            return value
+
+        padded = self.mesh.program(gather, {name: variable})([np.float32(0)] * len(self.mesh.local))[0]
+        return padded.numpy()[tuple(slice(size) for size in sharding.shape)]
+
+
+def pad_rows(rows: np.ndarray, count: int) -> np.ndarray:
+    return (
+        rows
+        if len(rows) == count
+        else np.concatenate([rows, np.zeros((count - len(rows), *rows.shape[1:]), rows.dtype)])
+    )
+
+
+def padded_length(length: int, n_ctx: int) -> int:
+    """Each length is another program to trace, so lengths are rounded up to a power of two, or to the context."""
+    return min(n_ctx, max(64, 1 << (length - 1).bit_length()))
+
+
+def document_starts(ids: np.ndarray, eos_id: int) -> np.ndarray:
+    """For each token, where its document begins: at the last end-of-text, as a prompt from nothing does."""
+    return np.maximum.accumulate(np.where(ids == eos_id, np.arange(ids.shape[1], dtype=np.int32), 0), axis=1)
+
+
+@fused
+def _normal(
+    key: tf.Tensor, std: tf.Tensor, coordinates: list[tf.Tensor], shape: tuple[int, ...]
+) -> tf.Tensor:
+    index, is_real = 0, True
+    for along, coordinate in enumerate(coordinates):
+        coordinate = tf.reshape(coordinate, [-1] + [1] * (len(shape) - along - 1))
+        index += coordinate * math.prod(shape[along + 1 :])
+        is_real &= coordinate < shape[along]
+    return tf.where(is_real, random.normal(key, index) * std, 0.0)

@@ -1,0 +1,85 @@
+"""One device's parameters during a program: read for the graph, and their gradients collected."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gpt_mesh import ops
+from gpt_mesh.config.layout import Axes
+from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.forms import fused, opaque
+from gpt_mesh.mesh.shim import tf
+from gpt_mesh.placement.storage import Storage
+
+
+class DeviceWeights:
+    def __init__(
+        self,
+        device: Device,
+        storage: Storage,
+        slices: Mapping[str, Any],
+        gradients: Mapping[str, tf.Tensor] | None = None,
+    ) -> None:
+        """`gradients` are the totals of earlier micro-batches."""
+        self._device, self._storage, self._slices = device, storage, slices
+        self.gradients = dict(gradients or {})
+
+    def read(self, parameter: ops.Parameter, dtype: tf.DType) -> tf.Tensor:
+        value = tf.cast(self._slices[parameter.name].read_value(), dtype)
+        along = self._storage.along(parameter)
+        if along is None or not self._storage.is_gathered(parameter):
+            return value
+        return self._device.gather(opaque([value])[0], self._storage.batch_axes, along)
+
+    def deposit(self, parameter: ops.Parameter, gradient: Any, unsummed: Axes) -> tf.Tensor:
+        """Adds to the parameter's total, which stays unsummed over exactly its deferred axes."""
+        device, storage, total = self._device, self._storage, self.gradients.get(parameter.name)
+        along, deferred = storage.along(parameter), storage.deferred_axes(parameter)
+        if unsummed != deferred or total is None:
+            gradient = tf.convert_to_tensor(gradient)
+        if along is not None and storage.is_gathered(parameter):
+            shard = device.scatter if set(storage.batch_axes) <= set(unsummed) else device.split
+            gradient = shard(tf.convert_to_tensor(gradient), storage.batch_axes, along)
+            unsummed = tuple(axis for axis in unsummed if axis not in storage.batch_axes)
+        if unsummed != deferred:
+            gradient = device.sum(gradient, tuple(axis for axis in unsummed if axis not in deferred))
+            copies = device.layout.count(axis for axis in deferred if axis not in unsummed)
+            gradient = gradient if copies == 1 else tf.cast(gradient, tf.float32) / copies
+        if isinstance(gradient, tf.IndexedSlices):
+            gradient = tf.tensor_scatter_nd_add(
+                tf.cast(total, tf.float32), gradient.indices[:, None], gradient.values
+            )
+        elif total is not None:
+            gradient = _accumulate(total, gradient)
+        self.gradients[parameter.name] = gradient
+        return gradient
+
+    def summed_gradients(self, parameters: Mapping[str, ops.Parameter]) -> dict[str, tf.Tensor]:
+        """The totals over all devices, sharded like the optimizer's state."""
+        device, storage, totals = self._device, self._storage, dict(self.gradients)
+        axes = {name: storage.deferred_axes(parameter) for name, parameter in parameters.items()}
+        if along := optimizer_only_shards(storage, parameters):
+            shards = device.scatter_each(
+                [totals[name] for name in along], storage.batch_axes, list(along.values())
+            )
+            totals.update(zip(along, shards, strict=True))
+            axes.update(
+                {name: tuple(axis for axis in axes[name] if axis not in storage.batch_axes) for name in along}
+            )
+        return dict(
+            zip(axes, device.sum_each([totals[name] for name in axes], list(axes.values())), strict=True)
+        )
+
+
+def optimizer_only_shards(storage: Storage, parameters: Mapping[str, ops.Parameter]) -> dict[str, int]:
+    """The parameters of which a device updates less than it stores, each with the dimension that is split."""
+    along = {name: storage.along(parameter) for name, parameter in parameters.items()}
+    return {
+        name: value
+        for name, value in along.items()
+        if value is not None and storage.shard_state == "optimizer"
+    }
+
+
+@fused
+def _accumulate(total: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+    return tf.cast(total, tf.float32) + tf.cast(gradient, tf.float32)
