@@ -1,0 +1,1 @@
+"""Stored models: our own checkpoints, and other people's."""

@@ -1,0 +1,44 @@
+"""From a MODEL, or a run's folder, to the stored model that it means."""
+
+from gpt_mesh import files
+from gpt_mesh.checkpoint import gpt_neo, native
+from gpt_mesh.checkpoint.source import DamagedError, Source
+from gpt_mesh.config import Config
+from gpt_mesh.errors import InputError
+from gpt_mesh.text.progress import note
+
+
+def open_model(model: str, config_file: str | None = None) -> Source:
+    """`config_file` describes a model whose folder does not."""
+    if source := gpt_neo.open_model(model, config_file):
+        return source
+    if config_file:
+        raise InputError(
+            f"--config: {model} carries its own config. Drop the flag, and override keys as key=value."
+        )
+    if native.is_complete(model):
+        return native.Checkpoint.open(model)
+    if source := newest_in(model):
+        return source
+    if not files.exists(model):
+        raise InputError(
+            f"{model}: no such model. Give a run's folder, such as runs/tiny, or a checkpoint in it."
+        )
+    raise InputError(f"{model}: holds no complete checkpoint. Give a run's folder, or a checkpoint in it.")
+
+
+def newest_in(model_path: str, config: Config | None = None, before: str | None = None) -> Source | None:
+    """A run's newest checkpoint that opens, or the newest that precedes the one at `before`.
+
+    `config` describes checkpoints that carry none.
+    """
+    folders = list(filter(native.is_complete, native.checkpoint_folders(model_path)))
+    folders = folders[: folders.index(before)] if before in folders else folders
+    for folder in reversed(folders):
+        try:
+            return native.Checkpoint.open(folder)
+        except DamagedError as error:
+            if folder == folders[0]:
+                raise
+            note(f"{error} Using the checkpoint before it.")
+    return gpt_neo.newest_in(model_path, config) if config is not None else None

@@ -1,0 +1,130 @@
+"""Reading our checkpoints, and finding them in a run's folder. docs/checkpoints.md specifies the format."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from gpt_mesh import files, runtime
+from gpt_mesh.checkpoint.source import DamagedError, Progress, Source
+from gpt_mesh.config.reading import read_json_object
+from gpt_mesh.errors import InputError
+
+FORMAT, VERSION = "gpt-mesh checkpoint", 1
+MARKER = "checkpoint.json"
+BUNDLE = "tensors"
+
+
+def folder_of(model_path: str, step: int) -> str:
+    return files.join(model_path, f"checkpoint-{step:08d}")
+
+
+def checkpoint_folders(model_path: str) -> list[str]:
+    """Complete or not, oldest first."""
+    steps = [
+        int(name[11:])
+        for name in files.list_dir(model_path)
+        if re.fullmatch(r"checkpoint-(\d{8}|[1-9]\d{8,9})", name)
+    ]
+    return [folder_of(model_path, step) for step in sorted(steps)]
+
+
+def is_complete(folder: str) -> bool:
+    return files.exists(files.join(folder, MARKER))
+
+
+def checksum(manifest: dict[str, Any]) -> str:
+    rest = {key: value for key, value in manifest.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
+
+
+def slice_spec(shape: tuple[int, ...], region: tuple[slice, ...]) -> str:
+    """A region in the notation of TensorFlow's tensor bundle."""
+    if all(span.stop - span.start == size for span, size in zip(region, shape, strict=True)):
+        return ""
+    return (
+        " ".join(map(str, shape))
+        + " "
+        + ":".join(f"{span.start},{span.stop - span.start}" for span in region)
+    )
+
+
+def read_bundle(prefix: str, name: str, spec: str = "", dtype: str = "float32") -> Any:
+    """Verifies the checksum of whatever it reads."""
+    tf = runtime.tensorflow()
+    try:
+        # RestoreV2 takes its prefix for a pattern when it looks for the index, and literally when it reads.
+        return tf.raw_ops.RestoreV2(
+            prefix=prefix, tensor_names=[name], shape_and_slices=[spec], dtypes=[dtype]
+        )[0]
+    except tf.errors.OpError as error:
+        reason = error.message.rpartition("}} ")[2].partition(" [Op:")[0].splitlines()[0]
+        raise DamagedError(f"{prefix}: is damaged; {name} cannot be read ({reason}).") from None
+
+
+@dataclass(kw_only=True)
+class Checkpoint(Source):
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: str) -> "Checkpoint":
+        manifest = _read_manifest(folder)
+        try:
+            for name, stored in manifest["files"].items():
+                _check_file(folder, name, stored)
+            known = {field.name for field in dataclasses.fields(Progress)}
+            return cls(
+                path=folder,
+                name=os.path.basename(str(manifest["name"])),
+                settings=dict(manifest["config"]),
+                tokenizer=folder if "tokenizer.json" in manifest["files"] else None,
+                progress=Progress(
+                    **{key: value for key, value in manifest["progress"].items() if key in known}
+                ),
+                manifest=manifest | {"tensors": dict(manifest["tensors"])},
+            )
+        except InputError:
+            raise
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
+            raise DamagedError(f"{files.join(folder, MARKER)}: is damaged ({error!r}).") from None
+
+    def has(self, name: str) -> bool:
+        return name in self.manifest["tensors"]
+
+    def read(self, name: str, shape: tuple[int, ...], region: tuple[slice, ...]) -> Any:
+        if self.manifest["tensors"].get(name) != list(shape):
+            raise InputError(
+                f"{self.path}: holds no tensor {name} of shape {list(shape)}, which this model needs."
+            )
+        return read_bundle(files.join(self.path, BUNDLE), name, slice_spec(shape, region))
+
+
+def _read_manifest(folder: str) -> dict[str, Any]:
+    path = files.join(folder, MARKER)
+    try:
+        manifest = read_json_object(path)
+    except InputError:
+        raise DamagedError(f"{path}: is damaged; it is not the JSON that was written.") from None
+    version = manifest.get("version")
+    if isinstance(version, int) and version > VERSION and manifest.get("format") == FORMAT:
+        raise InputError(
+            f"{path}: has format version {version}, and this release reads up to {VERSION}. Upgrade gpt-mesh."
+        )
+    if manifest.get("checksum") != checksum(manifest):
+        raise DamagedError(f"{path}: is damaged or was edited; its checksum does not match.")
+    return manifest
+
+
+def _check_file(folder: str, name: str, stored: dict[str, Any]) -> None:
+    path = files.join(folder, os.path.basename(name))
+    if not files.exists(path):
+        raise DamagedError(f"{path}: is missing from its checkpoint.")
+    if files.size(path) != stored["bytes"]:
+        raise DamagedError(
+            f"{path}: is damaged; it has {files.size(path):,} bytes instead of {stored['bytes']:,}."
+        )
+    if "sha256" in stored and hashlib.sha256(files.read_bytes(path)).hexdigest() != stored["sha256"]:
+        raise DamagedError(f"{path}: is damaged; its checksum does not match.")

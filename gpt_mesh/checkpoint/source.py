@@ -1,0 +1,41 @@
+"""What a stored model of any kind offers."""
+
+import abc
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpt_mesh.errors import InputError
+
+
+class DamagedError(InputError):
+    """Stored files that do not hold what they should."""
+
+
+@dataclass
+class Progress:
+    """How far a run has come. With the seed, this is all that resuming needs beside the tensors."""
+
+    step: int = 0
+    position: int = 0  # Training sequences consumed, so that the batch size may change.
+    tokens: int = 0
+    data_fingerprint: str | None = None
+    loss_scale: float = 2.0**16  # For float16.
+    steps_at_scale: int = 0
+    eval_loss: float | None = None  # If this very step was evaluated.
+
+
+@dataclass(kw_only=True)
+class Source(abc.ABC):
+    path: str
+    name: str  # For the default model_path of a run that starts from it.
+    settings: dict[str, Any]  # Config keys: at least the model's shape, with n_vocab.
+    tokenizer: str | None  # What `load_tokenizer` takes.
+    progress: Progress = field(default_factory=Progress)
+
+    @abc.abstractmethod
+    def has(self, name: str) -> bool:
+        """Names are those of `parameters_of`, and `NAME/SLOT` for the optimizer's state."""
+
+    @abc.abstractmethod
+    def read(self, name: str, shape: tuple[int, ...], region: tuple[slice, ...]) -> Any:
+        """A region of a tensor whose whole shape is `shape`, as an array of any floating-point type."""

@@ -1,0 +1,97 @@
+"""The arguments that several commands share, and printing a result."""
+
+import argparse
+import json
+import math
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+from gpt_mesh.config import Config
+from gpt_mesh.config.config import FIELDS
+from gpt_mesh.config.declare import show
+from gpt_mesh.config.reading import parse_overrides
+from gpt_mesh.mesh.cluster import process_place
+
+if TYPE_CHECKING:
+    from gpt_mesh.estimator import Estimator
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "config", metavar="CONFIG", help="a JSON file, or a name in ./configs/ or among the shipped ones"
+    )
+    _add_overrides(parser)
+    rows = (
+        f"{key}={show(field.default)}".ljust(34) + field.metadata["help"] for key, field in FIELDS.items()
+    )
+    wrapped = (textwrap.fill(row, 110, initial_indent="  ", subsequent_indent=" " * 36) for row in rows)
+    parser.epilog = "config keys, with their defaults:\n" + "\n".join(wrapped)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a run's folder, a checkpoint, a gpt-neo or Hugging Face folder, or hf:NAME",
+    )
+    _add_overrides(parser)
+    parser.add_argument(
+        "--config", metavar="FILE", help="the config of a gpt-neo folder that holds no config.json"
+    )
+    add_tpu(parser)
+
+
+def add_tpu(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tpu", metavar="NAME", help="the TPU to connect to: its name, local or colab")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object a line")
+
+
+def overrides_of(args: argparse.Namespace) -> dict[str, Any]:
+    overrides = parse_overrides(
+        args.overrides, text_keys=("model_path", "init_from", "datasets", "eval_datasets", "tpu")
+    )
+    return overrides | ({"tpu": args.tpu} if getattr(args, "tpu", None) else {})
+
+
+def load_config(args: argparse.Namespace) -> Config:
+    return Config.load(args.config, **overrides_of(args))
+
+
+def load_model(args: argparse.Namespace, **overrides: Any) -> "Estimator":
+    from gpt_mesh.training.inputs import Inputs
+
+    # Opened before TensorFlow is imported, so that a mistake shows at once.
+    inputs = Inputs.stored(args.model, args.config, overrides_of(args) | overrides)
+
+    from gpt_mesh.estimator import from_inputs
+
+    return from_inputs(inputs)
+
+
+def prints_results() -> bool:
+    """Of several processes, only the first does."""
+    return process_place()[0] == 0
+
+
+def print_result(result: dict[str, Any], as_json: bool) -> None:
+    if not prints_results():
+        return
+    if as_json:
+        plain = {
+            key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in result.items()
+        }
+        print(json.dumps(plain), flush=True)
+        return
+    width = max(map(len, result))
+    for key, value in result.items():
+        text = f"{value:.4f}" if isinstance(value, float) else f"{value:,}" if type(value) is int else value
+        print(f"{key:{width}}  {text}")
+
+
+def _add_overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "overrides", metavar="key=value", nargs="*", default=[], help="replaces a key of the config"
+    )

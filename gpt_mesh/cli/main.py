@@ -1,0 +1,71 @@
+"""The `gpt-mesh` command: its subcommands, and how errors reach the user."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from gpt_mesh.cli import data, evaluate, inspect, plan, sample, train
+from gpt_mesh.errors import InputError, RunError
+
+_COMMANDS = {
+    "train": ("Train, or resume if model_path holds a checkpoint.", train.add, train.run),
+    "eval": ("Evaluate a model.", evaluate.add, evaluate.run),
+    "sample": ("Generate text.", sample.add, sample.run),
+    "tokenize": ("Turn text into a dataset.", data.add_tokenize, data.run_tokenize),
+    "train-tokenizer": (
+        "Train a byte-level BPE tokenizer.",
+        data.add_train_tokenizer,
+        data.run_train_tokenizer,
+    ),
+    "inspect": ("Describe a dataset, a token file or a checkpoint.", inspect.add, inspect.run),
+    "plan": ("Show what a run needs, and whether it fits.", plan.add, plan.run),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    sys.exit(guarded(lambda: _dispatch(list(sys.argv[1:] if arguments is None else arguments))))
+
+
+def guarded(action: Callable[[], None]) -> int:
+    """The exit status: 0 done, 2 bad input, 1 anything else."""
+    try:
+        action()
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (InputError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    parser = Parser(prog="gpt-mesh", description="Train, evaluate and sample GPTs on any mesh of devices.")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    commands = {}
+    for name, (summary, add, _) in _COMMANDS.items():
+        commands[name] = subparsers.add_parser(
+            name, help=summary, description=summary, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        add(commands[name])
+    name = arguments[0].replace("_", "-") if arguments else ""
+    if name not in commands:
+        parser.parse_args(arguments)
+        return
+    # Intermixed, so that key=value may follow a flag.
+    _COMMANDS[name][2](commands[name].parse_intermixed_args([_hyphenated(item) for item in arguments[1:]]))
+
+
+def _hyphenated(argument: str) -> str:
+    flag, equals, value = argument.partition("=")
+    return flag.replace("_", "-") + equals + value if argument.startswith("--") else argument

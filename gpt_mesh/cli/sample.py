@@ -1,0 +1,80 @@
+"""`gpt-mesh sample`."""
+
+import argparse
+import dataclasses
+import sys
+from typing import Any
+
+from gpt_mesh import files
+from gpt_mesh.cli import arguments
+from gpt_mesh.errors import InputError
+from gpt_mesh.sampling.options import Options
+
+_TYPES = {"max_new_tokens": int, "num_samples": int, "top_k": int, "seed": int}
+
+
+def add(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model(parser)
+    parser.add_argument(
+        "--prompt", metavar="TEXT", action="append", default=[], help="text to continue; may be repeated"
+    )
+    parser.add_argument("--prompt-file", metavar="F", help="a file whose whole text is one prompt")
+    parser.add_argument(
+        "--interactive", action="store_true", help="read prompts from the keyboard, a line each"
+    )
+    for field in dataclasses.fields(Options):
+        kind: dict[str, Any] = {
+            "type": _TYPES.get(field.name, float),
+            "metavar": field.name.rpartition("_")[2][0].upper(),
+        }
+        if field.name in ("entmax", "stop"):
+            kind = (
+                {"action": "store_true"}
+                if field.name == "entmax"
+                else {"action": "append", "metavar": "TEXT"}
+            )
+        default = f" Default: {field.default}." if field.default else ""
+        parser.add_argument(
+            "--" + field.name.replace("_", "-"), help=field.metadata["help"] + default, **kind
+        )
+    arguments.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    options = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
+    count = Options.of(options).num_samples
+    prompts = args.prompt + ([read_prompt(args.prompt_file)] if args.prompt_file else [])
+    estimator = arguments.load_model(args)
+
+    def answer(prompts: list[str]) -> None:
+        # Samples of one batch grow together, so only a lone one can be printed as it grows.
+        if len(prompts) * count == 1 and not args.json and arguments.prints_results():
+            print(prompts[0], end="", flush=True)
+            estimator.predict(prompts, on_text=lambda _, text: print(text, end="", flush=True), **options)
+            print()
+            return
+        for index, result in enumerate(estimator.predict(prompts, **options)):
+            if args.json:
+                arguments.print_result(result, as_json=True)
+            elif arguments.prints_results():
+                print(("-" * 40 + "\n") * bool(index) + result["prompt"] + result["text"])
+
+    if prompts or not args.interactive:
+        answer(prompts or [""])
+    while args.interactive:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        answer([line.rstrip("\r\n")])
+
+
+def read_prompt(path: str) -> str:
+    from gpt_mesh.text.decoding import decode, without_crlf
+    from gpt_mesh.text.reading import Reading, ReadOptions
+
+    reading = Reading(ReadOptions())
+    try:
+        with files.open_file(path) as file:
+            return "".join(without_crlf(decode(file, path, reading), path, reading))
+    except OSError as error:
+        raise InputError(f"{path}: the prompt file cannot be read ({error.strerror or error}).") from None

@@ -1,0 +1,42 @@
+"""`gpt-mesh train`."""
+
+import argparse
+from typing import Any
+
+from gpt_mesh.cli import arguments
+from gpt_mesh.hook import Hook
+
+
+def add(parser: argparse.ArgumentParser) -> None:
+    arguments.add_config(parser)
+    arguments.add_tpu(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    config = arguments.load_config(args)
+
+    from gpt_mesh.training.inputs import Inputs
+
+    # Opened before TensorFlow is imported, so that a mistake shows at once.
+    inputs = Inputs.of(config)
+    inputs.check_trainable(has_input_fn=False)
+
+    from gpt_mesh.estimator import from_inputs
+    from gpt_mesh.training.hooks import sample_text
+
+    last = _LastStep()
+    estimator = from_inputs(inputs).train(hooks=[last])
+    sample = sample_text(estimator) if last.metrics and config.run.steps_per_sample else None
+    if arguments.prints_results():
+        if "eval_loss" in last.metrics:
+            print(f"held-out loss {last.metrics['eval_loss']:.4f}")
+        if sample is not None:
+            print(f"sample:\n{sample}")
+
+
+class _LastStep(Hook):
+    def __init__(self) -> None:
+        self.metrics: dict[str, Any] = {}
+
+    def after_step(self, metrics: dict[str, Any]) -> None:
+        self.metrics = metrics

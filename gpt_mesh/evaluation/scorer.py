@@ -1,0 +1,77 @@
+"""The forward pass on any mesh, for any number of sequences of any length up to the context."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gpt_mesh import ops
+from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.programs import Program
+from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.model import Tokens, gpt
+from gpt_mesh.placement import PlacedModel
+from gpt_mesh.placement.model import document_starts, padded_length
+
+
+class Scorer:
+    """Every process passes the same sequences, and gets all results."""
+
+    def __init__(self, model: PlacedModel, tokens_at_once: int) -> None:
+        self.model, self._tokens_at_once = model, tokens_at_once
+        self._programs: dict[tuple, Program] = {}
+
+    def score(self, ids: np.ndarray, eos_id: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """For each id after the first, its cross-entropy and whether it was the likeliest.
+
+        With `eos_id`, attention does not cross documents.
+        """
+        feeds = {"ids": ids[:, :-1], "targets": ids[:, 1:]}
+        if eos_id is not None:
+            feeds["starts"] = document_starts(feeds["ids"], eos_id)
+        losses, correct = self._run(feeds)
+        return losses, correct > 0
+
+    def logits(self, ids: np.ndarray) -> np.ndarray:
+        return self._run({"ids": ids})[0][..., : self.model.settings.vocab_size]
+
+    def _run(self, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+        model, (count, length) = self.model, feeds["ids"].shape
+        padded, parts = padded_length(length, model.settings.n_ctx), model.mesh.layout.parts("batch")
+        feeds = {
+            name: np.pad(x.astype(np.int32), ((0, 0), (0, padded - length))) for name, x in feeds.items()
+        }
+        needed = -(-count // parts)
+        # Padding a few rows is cheaper than tracing another program.
+        traced = [
+            key[0] for key in self._programs if key[1:] == (padded, *feeds) and needed <= key[0] <= 2 * needed
+        ]
+        rows = min(traced) if traced else max(1, min(needed, self._tokens_at_once // padded))
+        key = (rows, padded, *feeds)
+        if key not in self._programs:
+            self._programs[key] = self._program(rows * parts, padded, list(feeds))
+        results = []
+        for start in range(0, count, rows * parts):
+            inputs = model.deal({name: x[start:] for name, x in feeds.items()}, rows)
+            results.append([x.numpy()[:, :length] for x in self._programs[key](inputs)[0]])
+        return [np.concatenate(pieces)[:count] for pieces in zip(*results, strict=True)]
+
+    def _program(self, rows: int, length: int, names: list[str]) -> Program:
+        model, graph = self.model, self.model.graph()
+        dims = [mtf.Dimension("batch", rows), mtf.Dimension("sequence", length)]
+        fed = {name: graph.input(name, dims, tf.int32, whole=["sequence"]) for name in [*names, "positions"]}
+        head, _ = gpt(
+            graph, model.settings, Tokens(fed["ids"], fed["positions"], fed.get("starts")), model.dtype
+        )
+        outputs = ops.score(head, fed["targets"]) if "targets" in fed else [ops.logits(head)]
+
+        def run(device: Device, slices: Mapping[str, Any], feeds: dict[str, tf.Tensor]) -> list[tf.Tensor]:
+            positions = tf.broadcast_to(tf.range(length), feeds["ids"].shape)
+            results = graph.lower(
+                device, feeds | {"positions": positions}, model.reader(device, slices), outputs
+            )
+            for along, dim in enumerate(outputs[0].shape):
+                results = [device.gather(x, device.layout.axes_of(dim.name), along) for x in results]
+            return [tf.cast(x, tf.float32) for x in results]
+
+        return model.mesh.program(run, model.weights, model.layout_for(length))

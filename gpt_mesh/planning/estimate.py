@@ -1,0 +1,159 @@
+"""One device's memory, traffic and time, from a walk over the very graph that training would run."""
+
+import math
+from dataclasses import dataclass
+
+from gpt_mesh.config import Config
+from gpt_mesh.config.layout import Axes, Layout
+from gpt_mesh.mesh.shim import mtf
+from gpt_mesh.ops.graph import Deposit, Read
+from gpt_mesh.ops.linear import LookupGradient
+from gpt_mesh.ops.operation import Cost, Operation, slice_bytes, sum_traffic
+from gpt_mesh.ops.recompute import PassThrough
+from gpt_mesh.ops.rename import Rename
+from gpt_mesh.optim import make_optimizer
+from gpt_mesh.placement import Storage
+from gpt_mesh.planning.hardware import Hardware
+from gpt_mesh.training.graph import Batching, TrainingGraph
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes are for one device, at the moment when it holds the most."""
+
+    parameters: int
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    runtime: int
+    traffic: int  # Bytes that a device sends in a step.
+    flops: float  # Of a device in a step.
+    seconds: float
+
+    @property
+    def memory(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.runtime
+
+
+def estimate(
+    config: Config, layout: Layout, batching: Batching, precision: str, hardware: Hardware
+) -> Estimate:
+    storage = Storage(layout, config.mesh.shard_state)
+    training = TrainingGraph(config, storage, batching.micro_batch, precision)
+    parameters = training.graph.parameters.values()
+    operations = training.graph.needed([training.losses])
+    walk = _Walk(storage, operations, accumulates=batching.count > 1)
+
+    optimizer = make_optimizer(config.optimizer)
+    weights = sum(4 * storage.weights(p).slice_size for p in parameters)
+    slots = sum(
+        4 * slot.slice_size for p in parameters for slot in optimizer.slots(p, storage.optimizer(p)).values()
+    )
+    updated = sum(4 * storage.optimizer(p).slice_size for p in parameters)
+    summed = sum(
+        sum_traffic(4 * storage.weights(p).slice_size, layout.count(storage.deferred_axes(p)))
+        for p in parameters
+    )
+
+    traffic, flops = walk.traffic * batching.count + summed, walk.flops * batching.count
+    touched = walk.touched * batching.count + 3 * updated + 2 * slots
+    matmul_rate = hardware.flops / (2 if precision == "float32" != hardware.precision else 1)
+    seconds = flops / matmul_rate + touched / hardware.bandwidth + traffic / hardware.link
+    return Estimate(
+        parameters=sum(math.prod(p.shape) for p in parameters),
+        weights=weights,
+        gradients=walk.peak[1],
+        optimizer=slots,
+        activations=walk.peak[0],
+        runtime=_runtime(hardware, len(operations), walk.peak[0] + walk.peak[1]),
+        traffic=round(traffic),
+        flops=flops,
+        seconds=seconds + walk.collectives * batching.count * hardware.latency,
+    )
+
+
+def _runtime(hardware: Hardware, operations: int, transient: int) -> int:
+    """TensorFlow itself, the compiled program, and what the allocator loses between buffers."""
+    if hardware.kind == "CPU":
+        return round(650 * MIB / hardware.count + operations * 0.1 * MIB + 0.15 * transient)
+    return round(500 * MIB + 0.1 * transient)
+
+
+class _Walk:
+    """Follows the operations in the order in which they run, holding each result until its last use."""
+
+    def __init__(self, storage: Storage, operations: list[mtf.Operation], accumulates: bool) -> None:
+        self._storage, self._layout = storage, storage.layout
+        self.flops = self.touched = self.traffic = self.collectives = 0.0
+        self.peak = (0, 0)  # Activations and gradients.
+        self._unsummed: dict[mtf.Tensor, Axes] = {}
+        self._gradients: dict[str, int] = {}
+        if accumulates:
+            deposited = (op.parameter for op in operations if isinstance(op, Deposit))
+            self._gradients = {p.name: 4 * storage.weights(p).slice_size for p in deposited}
+
+        buffers: dict[mtf.Tensor, mtf.Tensor] = {}
+        last_use: dict[mtf.Tensor, int] = {}
+        for index, op in enumerate(operations):
+            sources = op.inputs[-len(op.outputs) :] if self._is_view(op) else op.outputs
+            buffers |= {y: buffers.get(source, source) for y, source in zip(op.outputs, sources, strict=True)}
+            last_use |= {buffers[x]: index for x in op.inputs + op.outputs}
+        sizes: dict[mtf.Tensor, int] = {}
+        live = 0
+        for index, op in enumerate(operations):
+            sizes |= {y: self._bytes(op, y) for y in op.outputs if buffers[y] is y}
+            live += sum(sizes[y] for y in op.outputs if buffers[y] is y)
+            workspace = self._count(op)
+            self.peak = max(self.peak, (round(live + workspace), sum(self._gradients.values())), key=sum)
+            live -= sum(
+                sizes[x] for x in {buffers[x] for x in op.inputs + op.outputs} if last_use[x] == index
+            )
+
+    def _is_view(self, op: mtf.Operation) -> bool:
+        return isinstance(op, PassThrough) or (isinstance(op, Rename) and not op.moves_data(self._layout))
+
+    def _bytes(self, op: mtf.Operation, y: mtf.Tensor) -> int:
+        if isinstance(op, Read) and y.dtype.size == 4 and not self._storage.is_gathered(op.parameter):
+            return 0  # The variable itself.
+        return slice_bytes(self._layout, op.inputs[0] if isinstance(op, LookupGradient) else y)
+
+    def _count(self, op: mtf.Operation) -> float:
+        """Adds up the operation's work, and returns the bytes that it needs while it runs."""
+        layout, storage = self._layout, self._storage
+        pending = [self._unsummed.get(x, ()) for x in op.inputs]
+        if isinstance(op, Read | Deposit):
+            size = storage.compute(op.parameter).slice_size * (op.outputs or op.inputs)[0].dtype.size
+            if storage.is_gathered(op.parameter):
+                self._send(sum_traffic(size, layout.count(storage.batch_axes)) / 2)
+            if isinstance(op, Deposit):
+                self._deposit(op)
+            return 0
+        if not isinstance(op, Operation) or self._is_view(op):  # A sum of gradients, or a view.
+            if len(set(pending)) == 1:
+                self._unsummed |= dict.fromkeys(op.outputs, pending[0])
+                return 0
+            cost = Cost()
+        else:
+            cost = op.cost(layout)
+            self._unsummed |= {y: op.summed_over(layout, y) for y in op.outputs}
+        for x in op.inputs:
+            if axes := self._unsummed.pop(x, ()):
+                self._send(sum_traffic(slice_bytes(layout, x), layout.count(axes)))
+        self.flops += cost.flops
+        self.touched += cost.touched + sum(slice_bytes(layout, x) for x in op.inputs + op.outputs)
+        self.traffic += cost.traffic
+        self.collectives += cost.collectives
+        return cost.workspace
+
+    def _deposit(self, op: Deposit) -> None:
+        """A parameter's only gradient is kept as it comes; a sum of several is float32."""
+        name, stored = op.parameter.name, self._storage.weights(op.parameter).slice_size
+        self.touched += 8 * stored * (name in self._gradients)
+        self._gradients[name] = stored * (4 if name in self._gradients else op.inputs[0].dtype.size)
+
+    def _send(self, size: float) -> None:
+        self.traffic += size
+        self.collectives += 1

@@ -1,0 +1,173 @@
+"""Choosing the layout and the micro-batch, and what to change when a run does not fit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from gpt_mesh.config import Config
+from gpt_mesh.config.layout import Layout, parse_mesh_shape, parse_rules
+from gpt_mesh.errors import InputError
+from gpt_mesh.planning.estimate import Estimate, estimate
+from gpt_mesh.planning.hardware import GIB, Hardware
+from gpt_mesh.planning.layouts import candidates
+from gpt_mesh.training.graph import Batching
+
+# Past this many tokens a micro-batch is no faster, only larger.
+_ENOUGH_TOKENS = {"CPU": 4096}
+_ENOUGH_ON_ACCELERATORS = 65536
+_MOST_TRIED = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    hardware: Hardware
+    layout: Layout
+    batching: Batching
+    precision: str
+    estimate: Estimate
+
+    @property
+    def fits(self) -> bool:
+        return self.hardware.memory is None or self.estimate.memory <= self.hardware.memory
+
+
+def make_plan(config: Config, hardware: Hardware) -> Plan:
+    """The fastest of the allowed layouts that fits, or failing that, the smallest."""
+    layouts = candidates(config, hardware.count)
+    if len(layouts) > 1:
+        layouts = _ranked(config, hardware, layouts)
+    plans = []
+    for layout in layouts:
+        plans.append(_batched(config, hardware, layout))
+        if plans[-1].fits:
+            return plans[-1]
+    return min(plans, key=lambda plan: plan.estimate.memory)
+
+
+def choose_layout(config: Config, hardware: Hardware) -> Layout:
+    layouts = candidates(config, hardware.count)
+    return layouts[0] if len(layouts) == 1 else make_plan(config, hardware).layout
+
+
+def refit_note(config: Config, layout: Layout) -> str | None:
+    axes = parse_mesh_shape(config.mesh.mesh_shape)
+    if axes is None or Layout(axes).size == layout.size:
+        return None
+    return (
+        f"mesh_shape {config.mesh.mesh_shape} has {Layout(axes).size} devices and this run {layout.size}: "
+        f"refitted to {layout.mesh_shape} with layout {str(layout) or 'none'}. The batch and the numbers stay the same."
+    )
+
+
+def advice(plan: Plan) -> dict[str, Any] | None:
+    """Overrides with which the run fits, those that keep its numbers first. None if nothing helps."""
+    overrides: dict[str, Any] = {}
+    for remedy in _remedies(plan):
+        overrides |= remedy
+        try:
+            if make_plan(plan.config.replace(**overrides), plan.hardware).fits:
+                return overrides
+        except InputError:
+            return None
+    return None
+
+
+def misfit_message(plan: Plan) -> str:
+    need, have = plan.estimate.memory / GIB, (plan.hardware.memory or 0) / GIB
+    message = f"This run does not fit: each device needs about {need:.1f} GiB and has {have:.1f}. "
+    if overrides := advice(plan):
+        message += f"It would fit with: {as_arguments(overrides)}"
+    else:
+        message += "No setting makes it fit; it needs more or larger devices, or a smaller model."
+    return message + "\nTo try anyway, add check_memory=false."
+
+
+def as_arguments(overrides: dict[str, Any]) -> str:
+    return " ".join(
+        f"{key}={str(value).lower() if isinstance(value, bool) else value}"
+        for key, value in overrides.items()
+    )
+
+
+def _remedies(plan: Plan) -> Iterator[dict[str, Any]]:
+    config, hardware, n_ctx = plan.config, plan.hardware, plan.config.model.n_ctx
+    if plan.batching.micro_batch > 1:
+        yield {"tokens_per_mb_per_replica": n_ctx}
+    if not config.mesh.recompute_grad:
+        yield {"recompute_grad": True}
+    if hardware.count > 1:
+        if config.mesh.shard_state != "all":
+            yield {"shard_state": "all"}
+        if (config.mesh.mesh_shape, config.mesh.layout) != ("auto", "auto"):
+            yield {"mesh_shape": "auto", "layout": "auto"}
+    if plan.precision == "float32" != hardware.precision:
+        yield {"precision": "auto"}
+    if config.optimizer.opt_name != "adafactor" or config.optimizer.beta1:
+        yield {"opt_name": "adafactor", "beta1": 0}
+    while n_ctx >= 256:
+        n_ctx //= 2
+        yield {"n_ctx": n_ctx, "tokens_per_mb_per_replica": n_ctx}
+
+
+def _precision(config: Config, hardware: Hardware) -> str:
+    return hardware.precision if config.mesh.precision == "auto" else config.mesh.precision
+
+
+def _ranked(config: Config, hardware: Hardware, layouts: list[Layout]) -> list[Layout]:
+    """The few fastest, then the few smallest. Cost is linear in depth, so two shallow models tell."""
+    model, precision = config.model, _precision(config, hardware)
+    shallow = [
+        config.replace(n_layer=n, attention_types=None, moe_layers=[0] if model.moe_layers else None)
+        for n in (1, 2)
+    ]
+    costs = {}
+    for layout in layouts:
+        batching = Batching.of(config.batch_size, layout.parts("batch"), _most_rows(config, hardware))
+        one, two = (estimate(variant, layout, batching, precision, hardware) for variant in shallow)
+        pairs = (one.seconds, two.seconds), (one.weights + one.optimizer, two.weights + two.optimizer)
+        costs[layout] = [first + (second - first) * (model.n_layer - 1) for first, second in pairs]
+    possible = [layout for layout in layouts if hardware.memory is None or costs[layout][1] < hardware.memory]
+    fastest = sorted(possible, key=lambda layout: costs[layout][0])[:_MOST_TRIED]
+    return list(dict.fromkeys([*fastest, *sorted(layouts, key=lambda layout: costs[layout][::-1])[:2]]))
+
+
+def _most_rows(config: Config, hardware: Hardware) -> int | None:
+    """The largest micro-batch to consider; None for a device's whole share."""
+    if config.mesh.tokens_per_mb_per_replica:
+        return max(1, config.mesh.tokens_per_mb_per_replica // config.model.n_ctx)
+    if not _accumulates_freely(config, hardware):
+        return None
+    most = max(1, _ENOUGH_TOKENS.get(hardware.kind, _ENOUGH_ON_ACCELERATORS) // config.model.n_ctx)
+    axes, rules = parse_mesh_shape(config.mesh.mesh_shape), parse_rules(config.mesh.layout)
+    if axes and rules:  # No more than each device had on the mesh that the config was written for.
+        most = min(most, -(-config.batch_size // Layout(axes, rules).parts("batch")))
+    return most
+
+
+def _accumulates_freely(config: Config, hardware: Hardware) -> bool:
+    """Whether the config leaves the micro-batch to us: its batch is in tokens, or its mesh is refitted."""
+    axes = parse_mesh_shape(config.mesh.mesh_shape)
+    is_refitted = axes is not None and Layout(axes).size != hardware.count
+    return not config.mesh.tokens_per_mb_per_replica and (is_refitted or bool(config.run.train_batch_tokens))
+
+
+def _batched(config: Config, hardware: Hardware, layout: Layout) -> Plan:
+    most, precision = _most_rows(config, hardware), _precision(config, hardware)
+    while True:
+        batching = Batching.of(config.batch_size, layout.parts("batch"), most)
+        plan = Plan(
+            config,
+            hardware,
+            layout,
+            batching,
+            precision,
+            estimate(config, layout, batching, precision, hardware),
+        )
+        if plan.fits or batching.micro_batch == 1 or not _accumulates_freely(config, hardware):
+            return plan
+        spare = (hardware.memory or 0) - (plan.estimate.memory - plan.estimate.activations)
+        most = max(
+            1,
+            min(batching.micro_batch // 2, int(2 * batching.micro_batch * spare / plan.estimate.activations)),
+        )

@@ -1,0 +1,1 @@
+"""Generating text with a key-value cache, on any mesh."""

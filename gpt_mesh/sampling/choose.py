@@ -1,0 +1,89 @@
+"""From logits to the next token."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gpt_mesh.mesh.forms import fused
+from gpt_mesh.mesh.shim import tf
+from gpt_mesh.ops import random
+from gpt_mesh.sampling.options import Options
+
+_NEVER = -1e30
+_ENTMAX_ALPHA = 1.3  # gpt-neo's
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The options that change the program. The rest are fed as `numbers`."""
+
+    greedy: bool
+    top_k: int | None
+    top_p: bool
+    entmax: bool
+    penalizes: bool
+
+    @classmethod
+    def of(cls, options: Options, n_tokens: int) -> "Rule":
+        greedy = options.temperature == 0 or options.top_p == 0 or options.top_k == 1
+        top_k = options.top_k if options.top_k and options.top_k < n_tokens else None
+        return cls(
+            greedy, top_k, options.top_p not in (None, 1), options.entmax, options.repetition_penalty != 1
+        )
+
+
+def numbers_of(options: Options) -> list[float]:
+    return [options.temperature, options.top_p or 1.0, options.repetition_penalty]
+
+
+def choose(
+    rule: Rule, numbers: tf.Tensor, logits: tf.Tensor, seen: tf.Tensor, keys: tf.Tensor, positions: tf.Tensor
+) -> tf.Tensor:
+    """`logits` and `seen` are [rows, tokens]. A row's draw depends on its key and its position alone."""
+    temperature, top_p, penalty = tf.unstack(numbers)
+    logits = tf.cast(logits, tf.float32)
+    if rule.penalizes:
+        logits = tf.where(seen, tf.where(logits > 0, logits / penalty, logits * penalty), logits)
+    if rule.greedy:
+        return tf.argmax(logits, 1, tf.int32)
+    logits = (logits - tf.reduce_max(logits, 1, keepdims=True)) / tf.maximum(temperature, 1e-20)
+    if rule.top_k:
+        logits = tf.where(logits >= tf.math.top_k(logits, rule.top_k).values[:, -1:], logits, _NEVER)
+    if rule.entmax:
+        logits = _entmax(logits)
+    if rule.top_p:
+        logits = _nucleus(logits, top_p)
+    return _draw(logits, keys, positions)
+
+
+def _bisect(mass: Callable, target: tf.Tensor | float, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+    """The highest threshold at which the falling function `mass` still reaches `target`. Cheaper than a sort."""
+
+    def halve(low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        middle = (low + high) / 2
+        reaches = tf.reduce_sum(mass(middle), 1, keepdims=True) >= target
+        return tf.where(reaches, middle, low), tf.where(reaches, high, middle)
+
+    return tf.while_loop(lambda *_: True, halve, (low, high), maximum_iterations=32)[0]
+
+
+@fused
+def _nucleus(logits: tf.Tensor, top_p: tf.Tensor) -> tf.Tensor:
+    probabilities, top = tf.nn.softmax(logits), tf.reduce_max(logits, 1, keepdims=True)
+    least = _bisect(lambda limit: tf.where(logits >= limit, probabilities, 0.0), top_p, top - 64, top + 1)
+    return tf.where(logits >= least, logits, _NEVER)
+
+
+@fused
+def _entmax(logits: tf.Tensor) -> tf.Tensor:
+    """Log-probabilities (Peters, Niculae and Martins, 2019) of logits whose largest is 0."""
+    scaled, power = logits * (_ENTMAX_ALPHA - 1), 1 / (_ENTMAX_ALPHA - 1)
+    top = tf.zeros_like(logits[:, :1])
+    above = scaled - _bisect(lambda limit: tf.nn.relu(scaled - limit) ** power, 1.0, top - 1, top)
+    return tf.where(above > 0, power * tf.math.log(tf.maximum(above, 1e-30)), _NEVER)
+
+
+@fused
+def _draw(logits: tf.Tensor, keys: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+    """The Gumbel trick: rounding in one token's logit cannot shift the others' chances, as in a running sum."""
+    noise = random.uniform(keys[:, None], positions[:, None], tf.range(logits.shape[1]))
+    return tf.argmax(logits - tf.math.log(-tf.math.log(noise)), 1, tf.int32)

@@ -1,0 +1,119 @@
+"""The two programs of sampling: one pass over the prompts, then a loop of one token at a time."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gpt_mesh import ops
+from gpt_mesh.config.layout import Axes
+from gpt_mesh.mesh import forms
+from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.model import Tokens, gpt
+from gpt_mesh.ops.graph import Read
+from gpt_mesh.placement import PlacedModel
+from gpt_mesh.sampling.cache import EmptyCache, FedCache
+from gpt_mesh.sampling.choose import Rule, choose
+
+STEPS_PER_CALL = 32
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Both programs return the new tokens [all rows, steps], and the device's state for `extend`."""
+
+    model: PlacedModel
+    rule: Rule
+    n_tokens: int  # Ids from here on are never drawn.
+    cache_length: int
+
+    def start(
+        self, device: Device, slices: Mapping[str, Any], inputs: Mapping[str, tf.Tensor]
+    ) -> tuple[tf.Tensor, dict]:
+        """`ids` [rows, width] hold `lengths` tokens each: the last of the `totals` that each text has so far."""
+        ids, lengths = inputs["ids"], inputs["lengths"]
+        graph, tokens = self._graph(device, *ids.shape)
+        cache = EmptyCache()
+        head, _ = gpt(graph, self.model.settings, tokens, self.model.dtype, cache=cache)
+        feeds = {"ids": ids, "positions": tf.broadcast_to(tf.range(ids.shape[1]), ids.shape)}
+        results = graph.lower(
+            device, feeds, self.model.reader(device, slices), [*cache.tensors.values(), *head.tensors]
+        )
+        hidden, *weights = results[len(cache.tensors) :]
+        padding = [(0, 0), (0, 0), (0, self.cache_length - ids.shape[1]), (0, 0)]
+        state = {name: inputs[name] for name in ("lengths", "totals", "keys", "seen", "numbers")}
+        state["cache"] = {name: tf.pad(x, padding) for name, x in zip(cache.tensors, results, strict=False)}
+        state = self._drawn(device, state, tf.gather(hidden, lengths - 1, batch_dims=1), *weights)
+        return device.gather(state["token"][:, None], self.model.storage.batch_axes, 0), state
+
+    def extend(
+        self, device: Device, slices: Mapping[str, Any], inputs: Mapping[str, Any]
+    ) -> tuple[tf.Tensor, dict]:
+        """Draws `steps` more tokens. The cache must have room for them in every row that still matters."""
+        rows = inputs["state"]["token"].shape[0]
+        graph, tokens = self._graph(device, rows, 1)
+        cache = FedCache(graph, tokens.positions, self.cache_length)
+        head, _ = gpt(graph, self.model.settings, tokens, self.model.dtype, cache=cache)
+        outputs = [*cache.tensors.values(), *head.tensors]
+        weights = _ReadOnce(self.model, device, slices, graph.needed(outputs))
+
+        def body(step: tf.Tensor, drawn: tf.Tensor, state: dict) -> tuple:
+            positions = tf.minimum(state["lengths"], self.cache_length - 1)
+            feeds = {"ids": state["token"][:, None], "positions": positions[:, None], **state["cache"]}
+            results = graph.lower(device, feeds, weights, outputs)
+            hidden, *head_weights = results[len(cache.tensors) :]
+            state = state | {
+                "cache": dict(zip(cache.tensors, results, strict=False)),
+                "lengths": positions + 1,
+            }
+            state = self._drawn(device, state, hidden[:, 0], *head_weights)
+            return (
+                step + 1,
+                tf.where(tf.equal(tf.range(STEPS_PER_CALL), step), state["token"][:, None], drawn),
+                state,
+            )
+
+        start = 0, tf.zeros([rows, STEPS_PER_CALL], tf.int32), inputs["state"]
+        _, drawn, state = forms.loop(lambda step, *_: step < inputs["steps"], body, start)
+        return device.gather(drawn, self.model.storage.batch_axes, 0), state
+
+    def _graph(self, device: Device, rows: int, width: int) -> tuple[ops.Graph, Tokens]:
+        graph = self.model.graph()
+        dims = [mtf.Dimension("batch", rows * device.layout.parts("batch")), mtf.Dimension("sequence", width)]
+        return graph, Tokens(graph.input("ids", dims, tf.int32), graph.input("positions", dims, tf.int32))
+
+    def _drawn(
+        self, device: Device, state: dict, hidden: tf.Tensor, table: tf.Tensor, bias: tf.Tensor | None = None
+    ) -> dict:
+        logits = device.sum(tf.matmul(hidden, table, transpose_b=True), device.layout.axes_of("embd"))
+        logits = logits if bias is None else tf.cast(logits, tf.float32) + bias
+        logits = device.gather(logits, device.layout.axes_of("vocab"), 1)[:, : self.n_tokens]
+        token = choose(self.rule, state["numbers"], logits, state["seen"], state["keys"], state["totals"])
+        seen = (
+            state["seen"] | tf.equal(tf.range(self.n_tokens), token[:, None])
+            if self.rule.penalizes
+            else state["seen"]
+        )
+        return state | {"token": token, "seen": seen, "totals": state["totals"] + 1}
+
+
+class _ReadOnce:
+    """Casts the weights before the loop rather than in it. Those that would not fit whole are still gathered in it."""
+
+    def __init__(
+        self, model: PlacedModel, device: Device, slices: Mapping[str, Any], operations: list
+    ) -> None:
+        self._reader = model.reader(device, slices)
+        reads = dict.fromkeys(
+            (op.parameter, op.outputs[0].dtype) for op in operations if isinstance(op, Read)
+        )
+        self._values = {
+            read: self._reader.read(*read) for read in reads if not model.storage.is_gathered(read[0])
+        }
+
+    def read(self, parameter: ops.Parameter, dtype: tf.DType) -> tf.Tensor:
+        key = parameter, dtype
+        return self._values[key] if key in self._values else self._reader.read(parameter, dtype)
+
+    def deposit(self, parameter: ops.Parameter, gradient: Any, unsummed: Axes) -> tf.Tensor:
+        raise AssertionError("Sampling takes no gradients.")

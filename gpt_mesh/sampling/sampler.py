@@ -1,0 +1,119 @@
+"""The host's side of sampling: batching prompts, calling the decoder, and going on past the context."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpt_mesh.errors import InputError
+from gpt_mesh.mesh.programs import Program
+from gpt_mesh.ops.random import key_of
+from gpt_mesh.placement import PlacedModel
+from gpt_mesh.placement.model import padded_length
+from gpt_mesh.sampling.choose import Rule, numbers_of
+from gpt_mesh.sampling.decoder import STEPS_PER_CALL, Decoder
+from gpt_mesh.sampling.options import Options
+from gpt_mesh.sampling.sample import Sample
+from gpt_mesh.text import Tokenizer
+from gpt_mesh.text.progress import note
+
+_STREAMED_STEPS = 4
+
+# Gets a sample's index in the results, and its next piece of text.
+Listener = Callable[[int, str], None]
+
+
+class Sampler:
+    """Every process passes the same prompts, and gets all results."""
+
+    def __init__(self, model: PlacedModel, tokenizer: Tokenizer, batch_size: int) -> None:
+        self._model, self._tokenizer, self._batch_size = model, tokenizer, batch_size
+        self._n_tokens = min(tokenizer.n_vocab, model.settings.vocab_size)
+        self._programs: dict[tuple, Program] = {}
+
+    def generate(
+        self, prompts: Sequence[str], options: Options, listener: Listener | None = None
+    ) -> list[dict[str, Any]]:
+        samples = [
+            Sample(prompt, ids, key_of(options.seed, index), self._tokenizer, options)
+            for prompt, ids in zip(prompts, map(self._encoded, prompts), strict=True)
+            for index in range(options.num_samples)
+        ]
+        size = min(self._batch_size, len(samples)) or 1
+        rows = -(-size // self._model.mesh.layout.parts("batch"))
+        for first in range(0, len(samples), size):
+            batch = samples[first : first + size]
+            for tokens in self._draw(batch, options, rows, _STREAMED_STEPS if listener else STEPS_PER_CALL):
+                for index, (sample, drawn) in enumerate(zip(batch, tokens, strict=False), first):
+                    sample.append(drawn)
+                    if listener and (text := sample.fresh_text()):
+                        listener(index, text)
+        return [sample.result() for sample in samples]
+
+    def _encoded(self, prompt: str) -> list[int]:
+        if not isinstance(prompt, str):
+            raise InputError(f"A prompt must be a string, not {type(prompt).__name__}.")
+        ids, settings = self._tokenizer.encode(prompt) or [self._tokenizer.eos_id], self._model.settings
+        if max(ids) >= settings.vocab_size:
+            raise InputError(
+                f"The prompt has the token {max(ids)}, but the model has {settings.vocab_size} ids. "
+                f"Is {self._tokenizer.name} its tokenizer? If not, set tokenizer."
+            )
+        if len(ids) > settings.n_ctx:
+            note(
+                f"The prompt has {len(ids):,} tokens and the context {settings.n_ctx:,}, so only its end is used."
+            )
+        return ids
+
+    def _draw(self, batch: list[Sample], options: Options, rows: int, steps_per_call: int) -> Any:
+        """Yields tokens [rows, steps] until the samples, to which the caller appends them, have all ended."""
+        n_ctx = self._model.settings.n_ctx
+        longest = max(len(sample.prompt_ids) for sample in batch) + options.max_new_tokens
+        decoder = Decoder(
+            self._model, Rule.of(options, self._n_tokens), self._n_tokens, padded_length(longest, n_ctx)
+        )
+        # A text that outgrows the context is read afresh for each token, since all its positions move.
+        while any(sample.remaining for sample in batch):
+            inputs = self._start_inputs(batch, options, decoder, rows)
+            outputs = self._run(decoder, "start", inputs, inputs[0]["ids"].shape)
+            yield outputs[0][0].numpy()
+            while active := [sample for sample in batch if sample.remaining]:
+                room = n_ctx + 1 - max(len(sample.all_ids) for sample in active)
+                steps = min(steps_per_call, room, max(sample.remaining for sample in active))
+                if steps <= 0:
+                    break
+                inputs = [{"state": state, "steps": np.array(steps, np.int32)} for _, state in outputs]
+                outputs = self._run(decoder, "extend", inputs, (rows,))
+                yield outputs[0][0].numpy()[:, :steps]
+
+    def _start_inputs(
+        self, batch: list[Sample], options: Options, decoder: Decoder, rows: int
+    ) -> list[dict[str, np.ndarray]]:
+        n_ctx = self._model.settings.n_ctx
+        windows = [sample.all_ids[-n_ctx:] for sample in batch]
+        ids = np.zeros((len(batch), padded_length(max(map(len, windows)), n_ctx)), np.int32)
+        seen = np.zeros((len(batch), self._n_tokens if decoder.rule.penalizes else 1), bool)
+        for row, window in enumerate(windows):
+            ids[row, : len(window)] = window
+            if decoder.rule.penalizes:
+                seen[row, batch[row].all_ids] = True
+        columns = {
+            "ids": ids,
+            "seen": seen,
+            "lengths": np.array([len(window) for window in windows], np.int32),
+            "totals": np.array([len(sample.all_ids) for sample in batch], np.int32),
+            "keys": np.array([sample.key for sample in batch], np.int32),
+        }
+        inputs = self._model.deal(columns, rows)
+        numbers = np.array(numbers_of(options), np.float32)
+        return [mine | {"lengths": np.maximum(mine["lengths"], 1), "numbers": numbers} for mine in inputs]
+
+    def _run(self, decoder: Decoder, name: str, inputs: list, shape: tuple) -> list[Any]:
+        key = decoder, name, shape
+        if key not in self._programs:
+            # One token cannot be split, so each device keeps whole sequences.
+            layout = self._model.mesh.layout.without("sequence", "memory_length")
+            self._programs[key] = self._model.mesh.program(
+                getattr(decoder, name), self._model.weights, layout
+            )
+        return self._programs[key](inputs)

@@ -1,0 +1,67 @@
+"""What a run shows on stderr: a bar on a terminal, plain lines in a log."""
+
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+from gpt_mesh.hook import Hook
+from gpt_mesh.text.progress import note
+
+_SECONDS_PER_LINE = 5
+
+
+class Display(Hook):
+    def __init__(self, step: int, last_step: int) -> None:
+        self._first, self._last_step = step + 1, last_step
+        self._bar = None
+        if sys.stderr.isatty():
+            layout = "{percentage:3.0f}%|{bar}| {desc}"
+            self._bar = tqdm(
+                total=last_step, initial=step, bar_format=layout, dynamic_ncols=True, leave=False
+            )
+        self._shown_at = self._started = time.monotonic()
+        self._recent: list[dict[str, Any]] = []
+
+    def after_step(self, metrics: dict[str, Any]) -> None:
+        step, now = metrics["step"], time.monotonic()
+        self._recent.append(metrics)
+        is_milestone = step in (self._first, self._last_step) or any(
+            key.startswith("eval_") for key in metrics
+        )
+        if step == self._first:
+            self._started = now  # The first step includes compiling.
+        if not is_milestone and now - self._shown_at < (_SECONDS_PER_LINE if self._bar is None else 0.25):
+            return
+        line = self._line(metrics, now)
+        self._recent, self._shown_at = [], now
+        if self._bar is not None:
+            self._bar.n = step
+            self._bar.set_description_str(line)
+        if self._bar is None or is_milestone:
+            note(
+                line
+                + "".join(
+                    f" | {key} {value:.4f}" for key, value in metrics.items() if key.startswith("eval_")
+                )
+            )
+
+    def end(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _line(self, metrics: dict[str, Any], now: float) -> str:
+        step, count = metrics["step"], len(self._recent)
+        speed = count / sum(1 / recent["tokens_per_second"] for recent in self._recent)
+        wait = sum(recent["data_wait_seconds"] for recent in self._recent) / count
+        left = (
+            (now - self._started) / (step - self._first) * (self._last_step - step)
+            if step > self._first
+            else None
+        )
+        return (
+            f"step {step}/{self._last_step} | loss {metrics['loss']:.4f} | norm {metrics['grad_norm']:.2f} | "
+            f"lr {metrics['lr']:.1e} | {speed:,.0f} tok/s | data {wait * 1e3:.1f} ms | "
+            f"{'?' if left is None else tqdm.format_interval(left)} left"
+        )

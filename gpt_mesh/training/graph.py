@@ -1,0 +1,74 @@
+"""The graph of one micro-batch: the model, its loss, and every gradient."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gpt_mesh import ops
+from gpt_mesh.config import Config
+from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.model import Tokens, gpt
+from gpt_mesh.placement import Storage
+from gpt_mesh.placement.weights import DeviceWeights
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How a device takes its share of a step's batch. Rows that nothing fills have weight zero."""
+
+    micro_batch: int
+    count: int
+
+    @classmethod
+    def of(cls, batch_size: int, parts: int, most: int | None) -> "Batching":
+        """Even micro-batches of at most `most` rows, for one of `parts` devices."""
+        rows = -(-batch_size // parts)
+        count = -(-rows // max(1, most)) if most is not None else 1
+        return cls(-(-rows // count), count)
+
+    @property
+    def rows(self) -> int:
+        return self.micro_batch * self.count
+
+
+class TrainingGraph:
+    def __init__(self, config: Config, storage: Storage, micro_batch: int, precision: str) -> None:
+        settings = config.model
+        graph = self.graph = storage.graph(settings.vocab_size)
+        batch = mtf.Dimension("batch", micro_batch * storage.layout.parts("batch"))
+        dims = [batch, mtf.Dimension("sequence", settings.n_ctx)]
+
+        def per_token(name: str, dtype: tf.DType = tf.int32) -> mtf.Tensor:
+            return graph.input(name, dims, dtype, whole=["sequence"])
+
+        tokens = Tokens(
+            per_token("ids"),
+            per_token("positions"),
+            per_token("starts") if config.data.mask_documents else None,
+            graph.input("rows", [batch], tf.int32),
+            graph.input("noise", [], tf.int32),
+        )
+        head, penalties = gpt(
+            graph, settings, tokens, tf.as_dtype(precision), recompute=config.mesh.recompute_grad
+        )
+        self.losses, gradients = ops.loss_and_gradients(
+            head, per_token("targets"), per_token("weights", tf.float32), settings.z_loss
+        )
+        row_weights = graph.input("row_weights", [batch], tf.float32)
+        graph.backward([*head.tensors, *penalties], [*gradients, *[row_weights] * len(penalties)])
+
+    def lower(
+        self, device: Device, weights: DeviceWeights, batch: Mapping[str, tf.Tensor], scale: tf.Tensor
+    ) -> tf.Tensor:
+        """Deposits the gradient of `scale` times the summed loss. Returns that sum over this device's tokens."""
+        ids, counted = batch["ids"], batch["weights"]
+        feeds = {
+            **batch,
+            "ids": ids[:, :-1],
+            "targets": ids[:, 1:],
+            "positions": tf.broadcast_to(tf.range(counted.shape[1]), counted.shape),
+            "weights": counted * scale,
+            "row_weights": tf.reduce_sum(counted, 1) * scale,
+        }
+        (losses,) = self.graph.lower(device, feeds, weights, [self.losses])
+        return tf.reduce_sum(losses * device.split(counted, device.layout.axes_of("sequence"), 1))

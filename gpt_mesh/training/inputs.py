@@ -1,0 +1,113 @@
+"""A config with all that it refers to: the stored model that it starts from, its data and its tokenizer."""
+
+import functools
+import os
+from typing import Any
+
+from gpt_mesh import files
+from gpt_mesh.checkpoint import lookup
+from gpt_mesh.checkpoint.source import Source
+from gpt_mesh.config import Config
+from gpt_mesh.data import Corpus, open_corpus
+from gpt_mesh.errors import InputError
+from gpt_mesh.text import Tokenizer, load_tokenizer
+from gpt_mesh.training import start
+
+
+class Inputs:
+    """Opens each thing when it is first needed, and imports no TensorFlow, so that mistakes show at once."""
+
+    def __init__(self, config: Config, source: Source | None, resumes: bool) -> None:
+        """`resumes` if `source` is this very run's checkpoint."""
+        self.source, self.resumes, self._config = source, resumes, config
+
+    @classmethod
+    def of(cls, config: Config, origin: Source | None = None) -> "Inputs":
+        """The run's newest checkpoint wins; then `origin` or `init_from`; else the weights are drawn afresh."""
+        if files.exists(config.model_path) and not files.is_dir(config.model_path):
+            raise InputError(f"model_path: {config.model_path} is a file. Give a folder.")
+        if source := lookup.newest_in(config.model_path, config):
+            return cls(start.resumed(config, source), source, True)
+        return cls.fresh(config, origin)
+
+    @classmethod
+    def fresh(cls, config: Config, origin: Source | None = None) -> "Inputs":
+        """Whatever `model_path` holds."""
+        source = (origin or lookup.open_model(config.run.init_from)) if config.run.init_from else None
+        return cls(start.with_shape_of(config, source) if source else config, source, False)
+
+    @classmethod
+    def stored(cls, model: str, config_file: str | None, overrides: dict[str, Any]) -> "Inputs":
+        """A MODEL. Training a run's folder resumes it; training anything else starts a run from it."""
+        model = os.path.expanduser(model)
+        source = lookup.open_model(model, config_file)
+        is_run = source.path.startswith(files.join(model, "")) and source.path.rstrip("/") != model.rstrip(
+            "/"
+        )
+        resumes = is_run and "model_path" not in overrides
+        place = {"model_path": model} if resumes else {"model_path": None, "init_from": source.path}
+        return cls(start.stored_config(source, place | overrides), source, resumes)
+
+    @property
+    def step(self) -> int:
+        return self.source.progress.step if self.source and self.resumes else 0
+
+    def saved_step(self) -> int:
+        """Where the run's folder stands now."""
+        newest = lookup.newest_in(self._config.model_path, self._config)
+        return newest.progress.step if newest else 0
+
+    def reopened(self) -> "Inputs":
+        return Inputs.of(self._config, None if self.resumes else self.source)
+
+    def check_trainable(self, has_input_fn: bool) -> None:
+        if has_input_fn:
+            return
+        if not self._config.data.datasets:
+            raise InputError(
+                "datasets: is not set. Add datasets=PATH, a text file or a folder from `gpt-mesh tokenize`."
+            )
+        fingerprint = self.corpus.fingerprint
+        stored = self.source.progress.data_fingerprint if self.source and self.resumes else None
+        if stored not in (None, fingerprint) and self._config.run.model_path is None:
+            raise start.another_run(self._config, "holds a run on other data")
+
+    @functools.cached_property
+    def config(self) -> Config:
+        """With `n_vocab` filled in."""
+        config = self._config
+        return config if config.model.n_vocab else config.replace(n_vocab=self.tokenizer.n_vocab)
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self._config.data.datasets or self._config.data.eval_datasets)
+
+    @functools.cached_property
+    def corpus(self) -> Corpus:
+        data = self._config.data
+        return open_corpus(
+            data.datasets,
+            data.eval_datasets,
+            tokenizer=self.source.tokenizer if self.source else None,
+            default_tokenizer=data.tokenizer or "gpt2",
+            n_ctx=self._config.model.n_ctx,
+            seed=self._config.run.seed,
+            shuffle=data.shuffle,
+        )
+
+    @functools.cached_property
+    def known_tokenizer(self) -> Tokenizer | None:
+        """The one that the model, the data or the config names."""
+        if self.source and self.source.tokenizer:
+            return load_tokenizer(self.source.tokenizer)
+        if self.has_data and (not self.source or "corpus" in vars(self)) and self.corpus.named_tokenizer:
+            return self.corpus.named_tokenizer
+        return load_tokenizer(self._config.data.tokenizer) if self._config.data.tokenizer else None
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.known_tokenizer or load_tokenizer("gpt2")
+
+    @property
+    def masking_eos_id(self) -> int | None:
+        return self.tokenizer.eos_id if self._config.data.mask_documents else None

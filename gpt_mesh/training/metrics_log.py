@@ -1,0 +1,56 @@
+"""metrics.jsonl: one line for each step, each step once."""
+
+import json
+import math
+import os
+from typing import Any
+
+from gpt_mesh import files
+from gpt_mesh.errors import RunError
+from gpt_mesh.hook import Hook
+
+NAME = "metrics.jsonl"
+
+
+class MetricsLog(Hook):
+    def __init__(self, model_path: str, step: int) -> None:
+        """Lines past `step` come from a run that died before it saved them; those steps are taken again."""
+        self._path = files.join(model_path, NAME)
+        self._waiting: list[bytes] = []
+        if files.exists(self._path):
+            content = files.read_bytes(self._path)
+            kept = b"".join(line for line in content.splitlines(keepends=True) if _step_of(line) <= step)
+            if kept != content:
+                files.write_bytes(self._path, kept)
+
+    def after_step(self, metrics: dict[str, Any]) -> None:
+        # JSON has no NaN.
+        plain = {
+            key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in metrics.items()
+        }
+        self._waiting.append(json.dumps(plain).encode() + b"\n")
+        # Appending to an object in a bucket rewrites it.
+        if not files.is_url(self._path) or len(self._waiting) >= 100:
+            self.flush()
+
+    def flush(self, sync: bool = False) -> None:
+        """A checkpoint must not get ahead of the log, so saving syncs it first."""
+        try:
+            with files.open_file(self._path, "ab") as file:
+                file.write(b"".join(self._waiting))
+                if sync and not files.is_url(self._path):
+                    file.flush()
+                    os.fsync(file.fileno())
+        except OSError as error:
+            raise RunError(
+                f"{self._path}: could not be written ({error.strerror or error}). Saved checkpoints are intact: "
+                "free some space and run the same command again."
+            ) from None
+        self._waiting.clear()
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
+    except (ValueError, KeyError, TypeError):
+        return math.inf

@@ -1,0 +1,133 @@
+"""Small models, small data, and ways to look inside a run."""
+
+import itertools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from gpt_mesh import Config, Estimator
+from gpt_mesh.checkpoint.source import Progress
+from gpt_mesh.cli import main
+from gpt_mesh.data import Batch
+from gpt_mesh.mesh.shim import tf
+from gpt_mesh.training.graph import Batching
+from gpt_mesh.training.trainer import Trainer
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# Kernels are compiled once per shape, so tests that keep to this shape are much faster.
+SMALL = {
+    "architecture": "gpt2",
+    "n_layer": 2,
+    "n_head": 4,
+    "n_embd": 32,
+    "n_ctx": 16,
+    "n_vocab": 257,
+    "tokenizer": "bytes",
+    "train_batch_size": 4,
+    "train_steps": 3,
+    "lr": 0.01,
+    "weight_decay": 0.1,
+}
+DROPOUT = {"embed_dropout": 0.1, "attn_dropout": 0.1, "res_dropout": 0.1}
+TWO_BY_TWO = {
+    "device_count": 4,
+    "mesh_shape": "x:2,y:2",
+    "layout": "batch:x,heads:y,intermediate_expanded:y,vocab:y",
+}
+
+_folders = itertools.count()
+
+
+def small(**overrides):
+    """A small config with a folder of its own."""
+    return Config({**SMALL, "model_path": f"run-{next(_folders)}"}, "small").replace(**overrides)
+
+
+def random_ids(rows, length, n_vocab=257, seed=0):
+    return np.random.default_rng(seed).integers(0, n_vocab, (rows, length)).astype(np.int32)
+
+
+def random_input_fn(params):
+    return tf.data.Dataset.from_tensor_slices(random_ids(512, params["n_ctx"] + 1, params["n_vocab"]))
+
+
+def trained(**overrides):
+    return Estimator(small(**overrides)).train(random_input_fn)
+
+
+def metrics_of(run, key=None):
+    folder = run if isinstance(run, str | Path) else run.config.model_path
+    lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    return np.array([line[key] for line in lines]) if key else lines
+
+
+def weights_of(estimator):
+    model = estimator._placed()
+    return {name: model.whole(name) for name in model.parameters}
+
+
+def perturbed(estimator, std=0.1):
+    """Moves every weight off its initial value, so that zero biases and unit gains hide no mistake."""
+    rng, model = np.random.default_rng(1), estimator._placed()
+    for name, value in weights_of(estimator).items():
+        model.weights[name].load(np.asarray(value + rng.normal(0, std, value.shape), np.float32).__getitem__)
+    return estimator
+
+
+def gradients_of(estimator, ids, counted=None):
+    """The loss and the gradients of a real training step, which a memoryless Adam leaves in its first moment."""
+    config, model = estimator.config.replace(beta1=0, lr=0, gradient_clipping=None), estimator._placed()
+    most = config.tokens_per_mb_per_replica and config.tokens_per_mb_per_replica // config.n_ctx
+    batching = Batching.of(len(ids), model.mesh.layout.parts("batch"), most)
+    trainer = Trainer(config, model, batching, 256 if config.mask_documents else None)
+    counted = np.ones(ids[:, 1:].shape, np.float32) if counted is None else counted
+    (result,) = trainer.run([Batch(ids, counted)], Progress())
+    gradients = {name: np.zeros(parameter.shape) for name, parameter in model.parameters.items()}
+    for name, gradient in gradients.items():
+        for region, value in trainer.slots[f"{name}/adam_m"].owned():
+            gradient[region] = value.numpy()
+    return result.loss, gradients
+
+
+def relative_error(actual, expected):
+    """Of arrays or of dicts of them, against the norm of all that is expected."""
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        actual, expected = (
+            np.concatenate([np.ravel(side[name]) for name in expected]) for side in (actual, expected)
+        )
+    return np.linalg.norm(np.float64(actual) - expected) / np.linalg.norm(np.float64(expected))
+
+
+def assert_same_run(actual, expected, tolerance=1e-4):
+    for key in "loss", "grad_norm":
+        np.testing.assert_allclose(metrics_of(actual, key), metrics_of(expected, key), rtol=tolerance)
+    # The key bias has no true gradient, so Adam turns its rounding errors into whole steps.
+    weights = [
+        {name: x for name, x in weights_of(run).items() if "key/bias" not in name}
+        for run in (actual, expected)
+    ]
+    assert relative_error(*weights) < tolerance
+
+
+def command(capsys, *arguments):
+    """Runs the command line in this process. Returns its status, stdout and stderr."""
+    capsys.readouterr()
+    try:
+        main.main([str(argument) for argument in arguments])
+    except SystemExit as exit_:
+        return exit_.code, *capsys.readouterr()
+
+
+def as_overrides(values):
+    return [f"{key}={json.dumps(value)}" for key, value in values.items()]
+
+
+def process(*arguments, **options):
+    """Starts the command line in a process of its own."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-m", "gpt_mesh", *map(str, arguments)], **pipes | options)
