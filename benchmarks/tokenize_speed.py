@@ -107,6 +107,14 @@ CONTENDERS = {
 }
 
 
+def peak_megabytes() -> float:
+    """An upper bound: this process's peak, and the largest worker's for every core."""
+    own, worker = (
+        resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    )
+    return (own + worker * len(os.sched_getaffinity(0))) / 1024
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--corpus", help="JSON Lines with the key `text`")
@@ -117,7 +125,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if args.only:
             seconds, tokens = CONTENDERS[args.only](args.corpus, folder)
-            print(json.dumps([seconds, tokens, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
+            print(json.dumps([seconds, tokens, peak_megabytes()]))
             return
         corpus = args.corpus or os.path.join(folder, "corpus.jsonl")
         if not args.corpus:

@@ -10,17 +10,8 @@ from typing import NamedTuple
 
 from gpt_mesh import files
 from gpt_mesh.cli import data
-from gpt_mesh.errors import InputError, RunError
-
-_DATASET_CONFIG_KEYS = (
-    "path",
-    "eval_path",
-    "n_vocab",
-    "tokenizer_is_pretrained",
-    "tokenizer_path",
-    "eos_id",
-    "padding_id",
-)
+from gpt_mesh.cli.main import guarded
+from gpt_mesh.errors import InputError
 
 
 def create_tfrecords(argv: Sequence[str] | None = None) -> int:
@@ -37,7 +28,7 @@ def create_tfrecords(argv: Sequence[str] | None = None) -> int:
     add("--ftfy", action=argparse.BooleanOptionalAction, default=True, help="repair text with ftfy")
     add("--wikitext-detokenize", action="store_true", help="take out WikiText's spaces around punctuation")
     add("--write_dataset_config", action="store_true", help="also write configs/dataset_configs/NAME.json")
-    add("--processes", type=int, default=0, help="cores to use; 0 is all")
+    add("--processes", type=int, default=0, help="cores to use; 0 chooses")
     add("--mode", choices=["chunks", "documents"], help="accepted; records are always chunks")
     add("--use_gpt2_tokenizer", action="store_true", help="the default")
     add("--skip_bad", action="store_true", help="skip and count broken lines and files instead of stopping")
@@ -46,6 +37,7 @@ def create_tfrecords(argv: Sequence[str] | None = None) -> int:
 
 
 def _create_tfrecords(args: argparse.Namespace) -> None:
+    from gpt_mesh.data.dataset_config import CONFIG_KEYS
     from gpt_mesh.data.tokenize_options import TokenizeOptions
     from gpt_mesh.text.cleaning import Cleaning
     from gpt_mesh.text.inputs import absolute
@@ -84,7 +76,7 @@ def _create_tfrecords(args: argparse.Namespace) -> None:
     if args.write_dataset_config:
         if args.overwrite or not files.exists(config_path):
             files.make_dirs(os.path.dirname(config_path))
-            config = {key: values[key] for key in _DATASET_CONFIG_KEYS}
+            config = {key: values[key] for key in CONFIG_KEYS}
             files.write_bytes(config_path, f"{json.dumps(config, indent=2)}\n".encode())
         print(f"Train on it with datasets={args.name}, which names {config_path}")
 
@@ -177,11 +169,5 @@ def _run(
         flag, equals, value = argument.partition("=")
         return flags.get(flag.replace("_", "-"), flag) + equals + value
 
-    try:
-        command(parser.parse_args([*map(respelled, sys.argv[1:] if argv is None else argv)]))
-    except (InputError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    arguments = [*map(respelled, sys.argv[1:] if argv is None else argv)]
+    return guarded(lambda: command(parser.parse_args(arguments)))

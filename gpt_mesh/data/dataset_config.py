@@ -17,7 +17,7 @@ from gpt_mesh.text import Tokenizer, load_tokenizer
 from gpt_mesh.text.inputs import matches
 from gpt_mesh.text.progress import note
 
-_CONFIG_KEYS = (
+CONFIG_KEYS = (
     "path",
     "eval_path",
     "n_vocab",
@@ -48,7 +48,7 @@ def find_config(name: str) -> str | None:
         return None
     with files.open_file(name) as file:
         head = file.read(4096).replace(b"\0", b"")
-    keys = {key for key in (*_CONFIG_KEYS, "text") if f'"{key}"'.encode() in head}
+    keys = {key for key in (*CONFIG_KEYS, "text") if f'"{key}"'.encode() in head}
     return name if "path" in keys and "text" not in keys and len(keys) > 1 else None
 
 
@@ -56,8 +56,8 @@ def from_config(name: str, path: str, fallback: LazyTokenizer) -> Dataset:
     """A config's `n_vocab` is often wrong, so the ids themselves are checked instead."""
     config = read_json_object(path)
     if "writer" not in config:
-        for key in config.keys() - {*_CONFIG_KEYS, "recipe"}:
-            if (hint := suggest(key, _CONFIG_KEYS)).startswith("Did"):
+        for key in config.keys() - {*CONFIG_KEYS, "recipe"}:
+            if (hint := suggest(key, CONFIG_KEYS)).startswith("Did"):
                 raise InputError(f'{path}: "{key}" is not a key of a dataset config. {hint}')
             note(f'{path}: "{key}" is not a key of a dataset config, and has no effect.')
 

@@ -17,7 +17,7 @@ from gpt_mesh.text.reading import Reading, Tally
 # In characters: how much of a document is held at once, encoded at once, and given to a worker at once.
 _STRETCH = 1 << 21
 _PIECE = 1 << 15
-_BATCH = 1 << 17
+_BATCH = 1 << 18
 
 
 class Position(NamedTuple):

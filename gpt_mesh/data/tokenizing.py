@@ -3,33 +3,33 @@
 import base64
 import collections
 import contextlib
-import functools
 import glob
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from gpt_mesh import files
 from gpt_mesh.data import manifest, workers
 from gpt_mesh.data.cache import digest
+from gpt_mesh.data.encoding import NO_IDS, Encoder
 from gpt_mesh.data.formats import has_token_extension
 from gpt_mesh.data.holdout import Holdout
 from gpt_mesh.data.manifest import SPLITS, Manifest, Shard
 from gpt_mesh.data.output_folder import OutputFolder
 from gpt_mesh.data.shard_writer import ShardWriter
-from gpt_mesh.data.text_batches import Position, TextBatch, text_batches
+from gpt_mesh.data.text_batches import Position, text_batches
 from gpt_mesh.data.tokenize_options import TokenizeOptions
 from gpt_mesh.errors import InputError, RunError
 from gpt_mesh.text import Tokenizer
 from gpt_mesh.text.inputs import TFDS, Input, absolute, find_inputs
-from gpt_mesh.text.pieces import encode
 from gpt_mesh.text.progress import Progress, note
 from gpt_mesh.text.reading import Tally
 from gpt_mesh.text.tfds_documents import tfds_identity
-from gpt_mesh.text.tokenizer import BatchEncoder
 
-_NO_IDS = np.empty(0, np.uint32)
+# Unless asked for more, which keeps all processes together under 1 GB.
+_MOST_PROCESSES = 8
+_MEMO_BYTES = 1 << 27
 
 
 def tokenize(
@@ -61,7 +61,7 @@ def tokenize(
                 if overwrite:
                     folder.discard_state()
                 job.resume()
-                job.run(processes or workers.usable_cores())
+                job.run(processes or _default_processes(tokenizer, options))
                 if not job.counts["tokens"]:
                     problem = f"{', '.join(map(str, names[:3]))}: there is no text to write."
                     raise InputError(" ".join([problem, *(f"{line}." for line in job.tally.lines())]))
@@ -71,6 +71,12 @@ def tokenize(
                 f"{output_dir}: cannot be written ({error.strerror or error}). Make room, then run the same "
                 "command to go on."
             ) from None
+
+
+def _default_processes(tokenizer: Tokenizer, options: TokenizeOptions) -> int:
+    if options.cleaning:
+        return workers.usable_cores()
+    return 1 if tokenizer.ids_are_bytes else min(workers.usable_cores(), _MOST_PROCESSES)
 
 
 def _inputs(names: Sequence[str], held_out: Sequence[str], tally: Tally, folder: OutputFolder) -> list[Input]:
@@ -91,12 +97,6 @@ def identity(source: Input) -> str:
     return source.identity + (tfds_identity(source.path)[0] if source.path.startswith(TFDS) else "")
 
 
-class _Encoded(NamedTuple):
-    batch: TextBatch
-    ids: dict[str, np.ndarray]
-    counts: collections.Counter[str]
-
-
 class _Job:
     def __init__(
         self,
@@ -108,10 +108,10 @@ class _Job:
     ) -> None:
         self._inputs, self._tokenizer, self._options, self._folder = inputs, tokenizer, options, folder
         self._layout = options.layout(tokenizer)
-        self._separator = np.array(options.separator_ids(tokenizer), np.uint32)
+        self._eos_id = options.separator_ids(tokenizer)[-1]
         self._identities = [identity(source) for source in inputs]
         self._start = Position(tally, Holdout(options.eval_fraction))
-        self._pending = dict.fromkeys(SPLITS, _NO_IDS)
+        self._pending = dict.fromkeys(SPLITS, NO_IDS)
         self.shards: dict[str, list[Shard]] = {split: [] for split in SPLITS}
         self.counts: collections.Counter[str] = collections.Counter()
         self.tally = tally
@@ -144,64 +144,27 @@ class _Job:
         }
         sizes = [source.size or 0 for source in self._inputs]
         batches = text_batches(self._inputs, self._tokenizer, self._options, self._start, self.tally)
+        encoder = Encoder(self._tokenizer, self._options, _MEMO_BYTES // min(processes, _MOST_PROCESSES))
         with contextlib.ExitStack() as stack:
             for writer in writers.values():
                 stack.callback(writer.close)
             progress = stack.enter_context(
                 Progress("tokenizing", sum(sizes) or None, sum(sizes[: self._start.input]))
             )
-            clean = stack.enter_context(workers.cleaner(self._options.cleaning, processes))
-            results = workers.ordered_map(
-                functools.partial(self._encode, clean, self._tokenizer.corpus_encoder(processes)),
-                batches,
-                processes,
-            )
-            for batch, ids, counts in stack.enter_context(contextlib.closing(results)):
+            results = workers.ordered_map(encoder, batches, processes)
+            for ids, counts, after, bytes_read in stack.enter_context(contextlib.closing(results)):
                 self.counts.update(counts)
                 writers["eval"].write(ids["eval"])
                 if writers["train"].write(ids["train"]):
                     writers["eval"].end_early()
-                    self._save(batch.after, writers)
-                progress.reach(
-                    batch.bytes_read or self.counts["characters"], f"{self.counts['tokens']:,} tokens"
-                )
+                    self._save(after, writers)
+                progress.reach(bytes_read or self.counts["characters"], f"{self.counts['tokens']:,} tokens")
             for writer in writers.values():
                 writer.finish()
         if short := self.counts["short documents"]:
             self.tally.skipped[f"documents of under {self._options.minimum_size} tokens"] = short
         if cleaned := self.counts["cleaned"]:
             self.tally.converted["texts by cleaning"] = cleaned
-
-    def _encode(
-        self, clean: Callable[[list[str]], list[str]], encode_batch: BatchEncoder, batch: TextBatch
-    ) -> _Encoded:
-        pieces, counts = batch.pieces, collections.Counter[str]()
-        counts["characters"] = sum(len(piece.text) for piece in pieces)
-        if self._options.cleaning:
-            texts = clean([text for piece in pieces for text in (piece.text, piece.context)])
-            counts["cleaned"] = sum(
-                piece.text != text for piece, text in zip(pieces, texts[::2], strict=True)
-            )
-            pieces = [
-                piece._replace(text=text, context=context)
-                for piece, text, context in zip(pieces, texts[::2], texts[1::2], strict=True)
-            ]
-        parts = {split: [_NO_IDS] for split in SPLITS}
-        separator_first = self._options.format == "bin"  # As llm.c has it.
-        for piece, ids in zip(pieces, encode(pieces, encode_batch), strict=True):
-            if piece.starts and piece.ends and len(ids) < self._options.minimum_size:
-                counts.update({"short documents": 1, "short tokens": len(ids)})
-                continue
-            split = SPLITS[piece.held_out]
-            counts[split] += piece.starts
-            if separator_first and piece.starts:
-                parts[split].append(self._separator)
-            parts[split].append(ids)
-            if not separator_first and piece.ends:
-                parts[split].append(self._separator)
-        joined = {split: np.concatenate(parts[split]) for split in SPLITS}
-        counts["tokens"] = sum(map(len, joined.values()))
-        return _Encoded(batch, joined, counts)
 
     def _save(self, position: Position, writers: dict[str, ShardWriter]) -> None:
         state = {
@@ -227,7 +190,7 @@ class _Job:
             "path": patterns["train"],
             "eval_path": patterns["eval"] if self.shards["eval"] else "",
             "n_vocab": tokenizer.n_vocab,
-            "eos_id": int(self._separator[-1]),
+            "eos_id": self._eos_id,
             "padding_id": tokenizer.n_vocab,
             "tokenizer_is_pretrained": False,
             "tokenizer_path": files.join(folder, "tokenizer.json"),

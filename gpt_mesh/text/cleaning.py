@@ -29,12 +29,11 @@ class Cleaning:
     def __bool__(self) -> bool:
         return self.ftfy or self.wikitext
 
-    def apply(self, texts: list[str]) -> list[str]:
+    def __call__(self, text: str) -> str:
         if self.ftfy:
             import ftfy
 
-            texts = [ftfy.fix_text(text) for text in texts]
-        if self.wikitext:
-            for pattern, replacement in _WIKITEXT_RULES:
-                texts = [pattern.sub(replacement, text) for text in texts]
-        return texts
+            text = ftfy.fix_text(text)
+        for pattern, replacement in _WIKITEXT_RULES if self.wikitext else []:
+            text = pattern.sub(replacement, text)
+        return text

@@ -15,8 +15,6 @@ from gpt_mesh.errors import InputError
 from gpt_mesh.text.word_memo import WordMemo
 
 END_OF_TEXT = "<|endoftext|>"
-# The memo works under the interpreter's lock, so enough cores overtake it without one.
-_MOST_MEMO_THREADS = 4
 
 BatchEncoder = Callable[[Sequence[str]], list[np.ndarray]]
 
@@ -36,10 +34,14 @@ class Tokenizer:
         self.name = name
         self.eos_id = next(id_ for id_, token in self.special_tokens.items() if token == eos_token)
         self.n_vocab: int = max(backend.get_vocab().values()) + 1
-        self._ids_are_bytes = self.n_vocab == 257 and self._rules == _rules(_bytes_backend())
+        self.ids_are_bytes = self.n_vocab == 257 and self._rules == _rules(_bytes_backend())
 
     def __repr__(self) -> str:
         return f"Tokenizer({self.name!r}, n_vocab={self.n_vocab}, eos_id={self.eos_id})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The backend alone would forget to read special tokens as text.
+        return Tokenizer, (self._backend, self.name, self.special_tokens[self.eos_id])
 
     def encode(self, text: str) -> list[int]:
         try:
@@ -48,19 +50,19 @@ class Tokenizer:
             raise InputError(
                 f"The text is not valid Unicode at character {error.start + 1}. Pass it as UTF-8."
             ) from None
-        if self._ids_are_bytes:
+        if self.ids_are_bytes:
             return list(content)
         return self._backend.encode(text, add_special_tokens=False).ids
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """The ids of each text, as arrays. Other threads run meanwhile."""
-        if self._ids_are_bytes:
+        """The ids of each text, as arrays."""
+        if self.ids_are_bytes:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.fromiter(encoding.ids, np.uint32, len(encoding)) for encoding in encodings]
 
-    def corpus_encoder(self, threads: int) -> BatchEncoder:
-        """The fastest equal of `encode_batch` for a long text that so many threads share."""
+    def corpus_encoder(self, memo_bytes: int) -> BatchEncoder:
+        """The fastest equal of `encode_batch` for much text, given so many bytes to remember words in."""
         backend, splitter = self._backend, self._backend.pre_tokenizer
         splits_like_gpt2 = (
             isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel)
@@ -69,8 +71,8 @@ class Tokenizer:
             and backend.normalizer is None
             and all(added.special for added in backend.get_added_tokens_decoder().values())
         )
-        if splits_like_gpt2 and threads <= _MOST_MEMO_THREADS and not self._ids_are_bytes:
-            return WordMemo(backend).encode_batch
+        if splits_like_gpt2 and not self.ids_are_bytes:
+            return WordMemo(backend, memo_bytes).encode_batch
         return self.encode_batch
 
     def decode(self, ids: Iterable[int]) -> str:

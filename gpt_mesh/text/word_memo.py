@@ -18,22 +18,21 @@ _RUN = rf"[A-Za-z]+(?![A-Za-z\x80-\U0010ffff])|[{_SIGN}]+(?![{_SIGN}{_OTHER}])|[
 _WORDS = re.compile(
     f" ?(?:{_RUN})|[{_SPACE}]+(?= [^{_SPACE}])|[{_SPACE}]*(?:{_RUN}|[^{_SPACE}]+)|[{_SPACE}]+"
 )
-_MOST_BYTES = 1 << 27
 _BYTES_PER_ENTRY = 160
 
 
 class WordMemo:
     """Gives the same ids as a tokenizer that splits text with GPT-2's pattern."""
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self._backend = backend
+    def __init__(self, backend: tokenizers.Tokenizer, most_bytes: int) -> None:
+        self._backend, self._most_bytes = backend, most_bytes
         self._known: dict[str, bytes] = {}
         self._bytes = 0
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        if self._bytes > _MOST_BYTES:
+        if self._bytes > self._most_bytes:
             self._known, self._bytes = {}, 0
-        known = self._known  # Another thread may start a new table meanwhile.
+        known = self._known
         words = [_WORDS.findall(text) for text in texts]
         new = list(set(itertools.chain(*words)).difference(known))
         encodings = self._backend.encode_batch_fast(new, add_special_tokens=False)

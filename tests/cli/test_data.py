@@ -3,7 +3,7 @@ import json
 from pathlib import Path
 
 import pytest
-from data.token_formats import EOS, byte_documents, read_split, temporary_cache, write_jsonl  # noqa: F401
+from data.token_formats import EOS, byte_documents, read_split, write_jsonl
 
 from gpt_mesh.cli import data
 from gpt_mesh.errors import InputError
@@ -11,8 +11,7 @@ from gpt_mesh.text import load_tokenizer
 
 
 @pytest.fixture(autouse=True)
-def working_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def corpus(empty_folder):
     write_jsonl("a.jsonl", ["one", "", "thrée"])
 
 

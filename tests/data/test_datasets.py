@@ -17,8 +17,7 @@ TEXT = "".join(f"Line {number} of the text.\n" for number in range(300))
 
 
 @pytest.fixture(autouse=True)
-def working_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def working_folder(empty_folder):
     Path("configs/dataset_configs").mkdir(parents=True)
     Path("a.txt").write_text(TEXT)
 

@@ -2,6 +2,7 @@ import errno
 import glob
 import hashlib
 import json
+import os
 import random
 import signal
 import subprocess
@@ -15,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt_mesh import files
-from gpt_mesh.data import describe_data, iter_ids, text_batches
+from gpt_mesh.data import describe_data, iter_ids, text_batches, workers
 from gpt_mesh.data.tokenize_options import TokenizeOptions
 from gpt_mesh.data.tokenizing import tokenize
 from gpt_mesh.errors import InputError, RunError
@@ -49,32 +50,51 @@ def small_bpe():
     return Tokenizer(backend, "small")
 
 
-@given(
-    documents=st.lists(
-        st.text(min_size=1, max_size=300) | st.sampled_from(prose(3)), min_size=1, max_size=12
-    ),
-    chunk_size=st.integers(1, 300),
-    shard_size=st.integers(300, 3000),
-    processes=st.integers(2, 8),
-    format=st.sampled_from(["tfrecord", "bin"]),
+CORPORA = st.lists(st.text(min_size=1, max_size=300) | st.sampled_from(prose(3)), min_size=1, max_size=12)
+SETTINGS = st.fixed_dictionaries(
+    {
+        "chunk_size": st.integers(1, 300),
+        "shard_size": st.integers(300, 3000),
+        "format": st.sampled_from(["tfrecord", "bin"]),
+    }
 )
-@settings(deadline=None, max_examples=60, database=None)
-def test_shards_decode_to_the_documents_and_do_not_depend_on_the_workers(
-    tmp_path_factory, small_bpe, documents, chunk_size, shard_size, processes, format
-):
-    folder = tmp_path_factory.mktemp("property")
+
+
+def run_in_small_parts(documents, folder, tokenizer, processes, options):
+    """With limits so small that these documents are cut and spread over the workers, as long ones are."""
     source = write_jsonl(folder / "corpus.jsonl", documents)
-    options = {"chunk_size": chunk_size, "shard_size": shard_size, "format": format}
     with pytest.MonkeyPatch.context() as patch:
-        # Small limits, so that these documents are cut and spread over the workers as long ones are.
         for name, size in (("_STRETCH", 150), ("_PIECE", 40), ("_BATCH", 100)):
             patch.setattr(text_batches, name, size)
         patch.setattr(pieces, "_SEARCH", 16)
-        run(source, folder / "one", small_bpe, 1, **options)
-        run(source, folder / "many", small_bpe, processes, **options)
-    reader = tokenizers.Tokenizer.from_file(str(folder / "many" / "tokenizer.json"))
-    assert reader.decode_batch(split_at(read_split(folder / "many"), small_bpe.eos_id)) == documents
-    assert contents(folder / "one") == contents(folder / "many")
+        patch.setattr(workers, "_TASKS_BEFORE_WORKERS", 1)
+        run(source, folder, tokenizer, processes, **options)
+    return folder
+
+
+@given(documents=CORPORA, options=SETTINGS)
+@settings(deadline=None, max_examples=60, database=None)
+def test_shards_decode_to_the_documents(tmp_path_factory, small_bpe, documents, options):
+    folder = run_in_small_parts(documents, tmp_path_factory.mktemp("any"), small_bpe, 1, options)
+    reader = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert reader.decode_batch(split_at(read_split(folder), small_bpe.eos_id)) == documents
+
+
+@given(documents=CORPORA, options=SETTINGS, processes=st.integers(2, 4))
+@settings(deadline=None, max_examples=5, database=None)  # Few, since each starts processes.
+def test_shards_do_not_depend_on_the_workers(tmp_path_factory, small_bpe, documents, options, processes):
+    documents = [*prose(1), *documents, "<|endoftext|>"]
+    one, many = (
+        run_in_small_parts(documents, tmp_path_factory.mktemp("any"), small_bpe, count, options)
+        for count in (1, processes)
+    )
+    assert contents(one) == contents(many)
+
+
+def test_a_worker_that_dies_is_one_clear_message(monkeypatch):
+    monkeypatch.setattr(workers, "_TASKS_BEFORE_WORKERS", 0)
+    with pytest.raises(RunError, match="fewer --processes"):
+        list(workers.ordered_map(os._exit, [1], processes=2))
 
 
 def test_short_documents_are_all_written_and_gpt_neo_sees_only_full_records(tmp_path):
@@ -86,8 +106,9 @@ def test_short_documents_are_all_written_and_gpt_neo_sees_only_full_records(tmp_
     assert [len(record) for record in read_records(path)] == [2049] * 24
 
 
-def test_one_file_and_four_workers_give_the_same_bytes_as_one_worker(tmp_path):
-    text = "Let N be 5 , it's fine . <|endoftext|> " + "\n".join(prose(600))
+def test_one_file_and_four_workers_give_the_same_bytes_as_one_worker(tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "_TASKS_BEFORE_WORKERS", 0)
+    text = "Let N be 5 , it's fine . <|endoftext|> " + "\n".join(prose(1100))
     (tmp_path / "a.txt").write_text(text, "utf-8")
     gpt2 = load_tokenizer("gpt2")
     for processes in (1, 4):
@@ -168,7 +189,8 @@ def test_long_documents_that_are_cut_stay_separated_and_lose_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-def test_ftfy_repairs_and_counts(tmp_path, processes):
+def test_ftfy_repairs_and_counts(tmp_path, monkeypatch, processes):
+    monkeypatch.setattr(workers, "_TASKS_BEFORE_WORKERS", 0)
     source = write_jsonl(tmp_path / "a.jsonl", ["schÃ¶n", "fine"])
     values = run(source, tmp_path, processes=processes, cleaning=Cleaning(ftfy=True))
     assert byte_documents(read_split(tmp_path)) == ["schön", "fine"]

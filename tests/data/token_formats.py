@@ -6,16 +6,10 @@ import struct
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from gpt_mesh import runtime
 
 EOS = 256
-
-
-@pytest.fixture(autouse=True)
-def temporary_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("GPT_MESH_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
 def write_jsonl(path, records):

@@ -16,7 +16,6 @@ from data.token_formats import (
     byte_documents,
     read_records,
     read_split,
-    temporary_cache,  # noqa: F401
     write_jsonl,
 )
 
@@ -28,8 +27,7 @@ DOCUMENTS = [f"Document {number}. " + "Some text. " * 20 for number in range(12)
 
 
 @pytest.fixture
-def script(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def script(monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     Path("in").mkdir()
 

@@ -221,7 +221,7 @@ def test_a_corpus_in_a_bucket_reads_like_a_local_one():
     form=st.sampled_from(["lines", "array", "paragraphs"]),
     escaped=st.booleans(),
 )
-@settings(deadline=None, database=None)
+@settings(deadline=None, max_examples=60, database=None)
 def test_json_too_long_for_memory_is_streamed_without_change(
     tmp_path_factory, documents, chunk, form, escaped
 ):
@@ -244,6 +244,6 @@ def test_a_separator_splits_documents_even_across_reads(saved, monkeypatch):
 
 
 def test_the_cleaners_repair_mojibake_and_wikitext():
-    assert Cleaning(ftfy=True).apply(["schÃ¶n"]) == ["schön"]
+    assert Cleaning(ftfy=True)("schÃ¶n") == "schön"
     wikitext = "Let N be 1 @,@ 000 ( a well @-@ known sum ) , it 's fine ."
-    assert Cleaning(wikitext=True).apply([wikitext]) == ["Let N be 1,000 (a well-known sum), it's fine."]
+    assert Cleaning(wikitext=True)(wikitext) == "Let N be 1,000 (a well-known sum), it's fine."

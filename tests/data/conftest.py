@@ -1,1 +1,0 @@
-from data.token_formats import temporary_cache  # noqa: F401
