@@ -104,14 +104,13 @@ def relative_error(actual, expected):
 
 
 def assert_same_run(actual, expected, tolerance=1e-4):
-    for key in "loss", "grad_norm":
-        np.testing.assert_allclose(metrics_of(actual, key), metrics_of(expected, key), rtol=tolerance)
+    """Returns the relative errors."""
+    errors = {key: np.abs(metrics_of(actual, key) / metrics_of(expected, key) - 1).max() for key in ("loss", "grad_norm")}
     # The key bias has no true gradient, so Adam turns its rounding errors into whole steps.
-    weights = [
-        {name: x for name, x in weights_of(run).items() if "key/bias" not in name}
-        for run in (actual, expected)
-    ]
-    assert relative_error(*weights) < tolerance
+    weights = [{name: x for name, x in weights_of(run).items() if "key/bias" not in name} for run in (actual, expected)]
+    errors["weights"] = relative_error(*weights)
+    assert all(error < tolerance for error in errors.values()), errors
+    return {key: float(error) for key, error in errors.items()}
 
 
 def command(capsys, *arguments):

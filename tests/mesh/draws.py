@@ -1,0 +1,54 @@
+"""Random ways to place one small model, each compared with a single device."""
+
+import math
+import random
+
+from support import DROPOUT, assert_same_run, trained
+
+from gpt_mesh import InputError
+from gpt_mesh.config.layout import find_clash
+from support import small
+
+NAMES = ["batch", "sequence", "memory_length", "embd", "heads", "features_per_head", "intermediate_expanded", "vocab", "embed_sequence"]
+MESHES = [(2,), (3,), (4,), (8,), (2, 2), (4, 2), (2, 4), (3, 2), (2, 2, 2), (2, 1, 2)]
+OPTIMIZERS = [{"opt_name": "adamw"}, {"opt_name": "adam"}, {"opt_name": "adafactor"}, {"opt_name": "adafactor", "beta1": 0}]
+MODELS = [{}, {"architecture": "gpt_neo", "attention_types": ["global", "local"], "local_attention_radius": 5}]
+
+
+def draw(seed):
+    """What decides the numbers, and what must not."""
+    rng = random.Random(seed)
+    numbers = {**DROPOUT, **rng.choice(MODELS), **rng.choice(OPTIMIZERS), "train_batch_size": 6, "lr": 0.003}
+    while True:
+        axes = dict(zip("xyz", rng.choice(MESHES), strict=False))
+        rules = []
+        for name in ["batch"] * rng.randrange(2) + rng.sample(NAMES, rng.randint(1, len(NAMES))):
+            rule = name, rng.choice(list(axes))
+            if name not in dict(rules) and not find_clash((*rules, rule)):
+                rules.append(rule)
+        placement = {
+            "device_count": math.prod(axes.values()),
+            "mesh_shape": ",".join(f"{axis}:{size}" for axis, size in axes.items()),
+            "layout": ",".join(f"{name}:{axis}" for name, axis in rules),
+            "tokens_per_mb_per_replica": rng.choice([None, 16, 32]),
+            "recompute_grad": rng.random() < 0.5,
+            "shard_state": rng.choice(["none", "optimizer", "all"]),
+        }
+        try:
+            small(**numbers, **placement)
+        except InputError:  # An axis that does not divide its dimension.
+            continue
+        return numbers, placement
+
+
+class OneDevice:
+    """The runs to compare with, each made once."""
+
+    def __init__(self, folder):
+        self._folder, self._runs = folder, {}
+
+    def check(self, numbers, placement):
+        key = repr(numbers)
+        if key not in self._runs:
+            self._runs[key] = trained(**numbers, model_path=str(self._folder / str(len(self._runs))))
+        return assert_same_run(trained(**numbers, **placement), self._runs[key])

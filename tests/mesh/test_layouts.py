@@ -1,0 +1,66 @@
+import os
+
+import numpy as np
+import pytest
+from mesh.draws import draw
+from support import DROPOUT, TWO_BY_TWO, small, trained, weights_of
+
+from gpt_mesh import Estimator
+
+NUMBERS = {**DROPOUT, "train_batch_size": 6}
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GPT_MESH_DRAWS", 8))))
+def test_any_placement_gives_the_numbers_of_one_device(one_device, seed, record_property):
+    record_property("errors", one_device.check(*draw(seed)))
+
+
+@pytest.mark.parametrize(
+    "layout", ["intermediate_expanded:x,heads:x,vocab:x,memory_length:y,embd:y", "batch:x,memory_length:y,embd:y"]
+)
+def test_gpt_neos_own_layouts_give_the_numbers_of_one_device(one_device, layout):
+    one_device.check(NUMBERS, {"device_count": 8, "mesh_shape": "x:4,y:2", "layout": layout})
+
+
+def test_twenty_steps_with_dropout_on_two_by_two_follow_one_device(one_device):
+    one_device.check({**DROPOUT, "train_steps": 20, "lr": 0.001}, TWO_BY_TWO)
+
+
+def test_a_vocabulary_of_50257_splits_four_ways(one_device):
+    one_device.check({"n_vocab": 50257, "n_layer": 1}, {"device_count": 4, "mesh_shape": "x:4", "layout": "vocab:x"})
+
+
+def test_a_mesh_of_eight_is_refitted_to_one_device_with_one_line_saying_so(one_device, capsys):
+    one_device.check(NUMBERS, {"mesh_shape": "x:4,y:2", "layout": "batch:x,memory_length:y,embd:y"})
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if "refitted" in line]
+    assert "x:4,y:2" in line and "x:1,y:1" in line
+
+
+def test_initial_weights_do_not_depend_on_the_layout():
+    whole, split = (weights_of(Estimator(small(**mesh))) for mesh in ({}, {**TWO_BY_TWO, "shard_state": "all"}))
+    for name, value in whole.items():
+        np.testing.assert_allclose(split[name], value, rtol=1e-6)
+    table = whole["token_embedding"]
+    assert abs(table.mean()) < 1e-3 and table.std() == pytest.approx(0.02, rel=0.03)
+    assert not np.allclose(whole["layer_0/mlp/in/weight"], whole["layer_1/mlp/in/weight"])
+
+
+def test_each_device_holds_only_its_slice():
+    estimator = Estimator(small(**TWO_BY_TWO))
+    whole, slices = weights_of(estimator)["layer_0/mlp/in/weight"], estimator._placed().weights["layer_0/mlp/in/weight"].slices
+    assert len({variable.device for variable in slices.values()}) == 4
+    for device, variable in slices.items():
+        np.testing.assert_array_equal(variable.numpy(), np.split(whole, 2, axis=1)[device % 2])
+    assert estimator._placed().weights["token_embedding"].slices[0].shape == (129, 32)
+
+
+def test_bytes_on_a_device_fall_with_state_sharding_and_tensor_parallelism():
+    def held(**placement):
+        run = trained(n_vocab=256, train_steps=1, device_count=4, mesh_shape="x:4", **placement)._run
+        return sum(variable.slices[0].numpy().nbytes for variable in run._trainer.state.values())
+
+    # Weights and two moments; vectors, 2% of this model, are not sharded.
+    whole = held(layout="batch:x")
+    assert held(layout="batch:x", shard_state="optimizer") / whole == pytest.approx(1 / 3 + 2 / 3 / 4, abs=0.03)
+    assert held(layout="batch:x", shard_state="all") / whole == pytest.approx(1 / 4, abs=0.03)
+    assert held(layout="heads:x,intermediate_expanded:x,vocab:x") / whole == pytest.approx(1 / 4, abs=0.03)
