@@ -49,6 +49,23 @@ class Reference:
         )
         return self.dense(hidden, f"{name}/out")
 
+    def experts(self, x, name):
+        """Every expert on every token, and then all but two are given no weight."""
+        config, weights = self.config, self.weights
+        probabilities = (x @ weights[f"{name}/router"]).softmax(-1)
+        best = probabilities.topk(2)
+        shares = torch.zeros_like(probabilities).scatter(-1, best.indices, best.values)
+        load, count = (shares > 0).double().mean(1) / 2, shares.shape[-1]
+        self.penalty += config.model.experts.moe_loss_coef * count * (load * probabilities.mean(1)).sum(-1)
+        activation, hidden = (
+            ACTIVATIONS[config.moe_activation],
+            x[:, None] @ weights[f"{name}/experts/in/weight"],
+        )
+        if config.mlp_glu:
+            hidden = hidden * activation(x[:, None] @ weights[f"{name}/experts/gate/weight"])
+        outputs = (hidden if config.mlp_glu else activation(hidden)) @ weights[f"{name}/experts/out/weight"]
+        return torch.einsum("besd,bse->bsd", outputs, shares / shares.sum(-1, keepdim=True))
+
     def rotary(self, x):
         half = x.shape[-1] // 2
         angles = torch.arange(x.shape[2])[:, None] / self.config.rotary_base ** (
@@ -77,9 +94,14 @@ class Reference:
             k = torch.cat([self.weights[f"{name}/memory_keys"].expand(batch, -1, -1, -1), k], 2)
             v = torch.cat([self.weights[f"{name}/memory_values"].expand(batch, -1, -1, -1), v], 2)
             seen = F.pad(seen, (config.num_mem_kv, 0), value=True)
-        y = F.scaled_dot_product_attention(
-            q, k, v, seen, scale=None if config.scale_attention else 1.0, enable_gqa=True
-        )
+        if kind == "linear":
+            k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], 1) for part in (k, v))
+            scores = q.softmax(-1) @ k.exp().transpose(2, 3) * seen
+            y = scores @ v / (scores.sum(-1, keepdim=True) + 1e-6)
+        else:
+            y = F.scaled_dot_product_attention(
+                q, k, v, seen, scale=None if config.scale_attention else 1.0, enable_gqa=True
+            )
         return self.dense(y.transpose(1, 2).reshape(batch, length, -1), f"{name}/output")
 
     def block(self, x, index, documents):
@@ -102,10 +124,12 @@ class Reference:
             )
         elif self.neo:
             x = x + gain("attention") * x
-        return x + share * gain("mlp") * self.mlp(self.norm(x, f"{name}/mlp_norm"), f"{name}/mlp")
+        mlp = self.experts if index in (config.moe_layers or ()) else self.mlp
+        return x + share * gain("mlp") * mlp(self.norm(x, f"{name}/mlp_norm"), f"{name}/mlp")
 
     def logits(self, ids, eos_id=None):
         config, weights, ids = self.config, self.weights, torch.tensor(ids).long()
+        self.penalty = torch.zeros(len(ids), dtype=torch.float64)
         x, positions = weights["token_embedding"][ids], torch.arange(ids.shape[1])
         if config.axial_pos_emb:
             x = (
@@ -129,9 +153,8 @@ class Reference:
         logits = self.logits(ids[:, :-1], eos_id)
         counted = torch.ones(logits.shape[:2]) if counted is None else torch.tensor(counted)
         losses = F.cross_entropy(logits.transpose(1, 2), torch.tensor(ids[:, 1:]).long(), reduction="none")
-        ((losses + self.config.z_loss * logits.logsumexp(-1) ** 2) * counted).sum().div(
-            counted.sum()
-        ).backward()
+        objective = losses + self.config.z_loss * logits.logsumexp(-1) ** 2 + self.penalty[:, None]
+        ((objective * counted).sum() / counted.sum()).backward()
         return ((losses * counted).sum() / counted.sum()).item()
 
     def values(self):

@@ -21,7 +21,8 @@ TENSORS = {
     "the attention scores": ("batch", "heads", "sequence", "memory_length"),
     "the MLP's activations": ("batch", "sequence", "intermediate_expanded"),
     "the logits": ("batch", "sequence", "vocab"),
-    "the experts' weights": ("experts", "embd", "intermediate_expanded"),
+    "the experts' weights": ("experts", "embd", "expert_hidden"),
+    "the experts' activations": ("batch", "sequence", "expert_hidden"),
 }
 DIMENSIONS = tuple(dict.fromkeys(itertools.chain(*TENSORS.values())))
 
@@ -133,10 +134,7 @@ def find_clash(rules: Rules) -> str | None:
 
 def fixed_sizes(model: ModelSettings) -> dict[str, int]:
     """The sizes that an axis must divide. `batch` and `vocab` are absent because they are padded."""
-    inner, experts = model.inner_size, {}
-    if model.moe_layers:
-        inner = math.gcd(inner, model.experts.moe_hidden_size or inner)
-        experts = {"experts": model.experts.moe_num_experts}
+    experts = {"experts": model.experts.moe_num_experts, "expert_hidden": model.expert_size}
     return {
         "sequence": model.n_ctx,
         "memory_length": model.n_ctx,
@@ -144,8 +142,8 @@ def fixed_sizes(model: ModelSettings) -> dict[str, int]:
         "embd": model.n_embd,
         "heads": model.kv_heads,
         "features_per_head": model.features_per_head,
-        "intermediate_expanded": inner,
-        **experts,
+        "intermediate_expanded": model.inner_size,
+        **(experts if model.moe_layers else {}),
     }
 
 

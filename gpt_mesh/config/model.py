@@ -22,6 +22,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         "rotary_emb": True,
         "mlp_glu": True,
         "activation_function": "silu",
+        "moe_activation": "silu",
         "bias": False,
     },
 }
@@ -107,7 +108,7 @@ class ModelSettings:
     activation_function: str = _shape(
         "gelu", "The MLP's activation; `gelu` is the tanh form.", choices=ACTIVATIONS
     )
-    mlp_glu: bool = _shape(False, "A gated MLP; with `silu` this is SwiGLU.")
+    mlp_glu: bool = _shape(False, "A gated MLP, in experts too; with `silu` this is SwiGLU.")
     macaron: bool = _shape(False, "Half an MLP before attention and half after.")
     moe_layers: tuple[int, ...] | None = _shape(
         None, "Layers, from 0, whose MLP is a top-2 mixture of experts.", parse=list_of(int)
@@ -167,6 +168,10 @@ class ModelSettings:
     @property
     def experts(self) -> Experts:
         return self.moe_params or Experts()
+
+    @property
+    def expert_size(self) -> int:
+        return self.experts.moe_hidden_size or self.inner_size
 
     def structure(self) -> dict[str, Any]:
         """The keys that give weights their meaning, spelled out so that equal models compare equal."""

@@ -9,14 +9,16 @@ from gpt_mesh.config.declare import setting
 class OptimizerSettings:
     opt_name: str = setting(
         "adam",
-        "`adam` is gpt-neo's, without bias correction; `adamw` is PyTorch's.",
-        choices=("adam", "adamw", "adafactor"),
+        "`adam` is gpt-neo's, without bias correction; `adamw` is PyTorch's; `muon` takes the layers' matrices "
+        "and leaves the rest to `adamw`.",
+        choices=("adam", "adamw", "adafactor", "muon"),
     )
     beta1: float = setting(
         0.9, "Decay of the first moment; with `adafactor`, 0 stores none.", least=0, below=1
     )
     beta2: float = setting(0.999, "Decay of Adam's second moment.", least=0, below=1)
     epsilon: float = setting(1e-6, "Added to the root of Adam's second moment.", least=0)
+    muon_momentum: float = setting(0.95, "Decay of Muon's Nesterov momentum.", least=0, below=1)
     ada_epsilon1: float = setting(1e-30, "Added to Adafactor's squared gradient.", least=0)
     ada_epsilon2: float = setting(1e-3, "The least scale of a parameter in Adafactor's step size.", least=0)
     weight_decay: float = setting(0.0, "Decoupled weight decay.", least=0)

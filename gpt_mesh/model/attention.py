@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from gpt_mesh import ops
-from gpt_mesh.errors import InputError
 from gpt_mesh.mesh.shim import mtf
 from gpt_mesh.model.layers import STD, dense, depth_factor, rms_norm
 from gpt_mesh.model.scope import Scope
@@ -59,7 +58,8 @@ def local_attention(scope: Scope, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor) -
 
 
 def linear_attention(scope: Scope, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor) -> mtf.Tensor:
-    raise InputError('attention_types: "linear" is not supported. Use "global", "local" or "none".')
+    tokens = scope.tokens
+    return ops.linear_attention(q, k, v, tokens.positions, in_order=scope.in_order, starts=tokens.starts)
 
 
 def _softmax_attention(
@@ -78,7 +78,7 @@ def _softmax_attention(
         v,
         tokens.positions,
         scale=q.shape[-1].size ** -0.5 if settings.scale_attention else 1.0,
-        in_order=scope.cache is None or scope.cache.is_empty,
+        in_order=scope.in_order,
         window=window,
         starts=tokens.starts,
         learned=learned,

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from gpt_mesh import ops
 from gpt_mesh.config import ModelSettings
-from gpt_mesh.errors import InputError
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.model import layers
 from gpt_mesh.model.attention import attention
+from gpt_mesh.model.experts import mixture_of_experts
 from gpt_mesh.model.scope import Cache, Dimensions, Scope, Tokens
 
 Part = Callable[[Scope, mtf.Tensor], mtf.Tensor]
@@ -106,7 +106,7 @@ def branches(scope: Scope, index: int) -> list[Branch]:
     elif scope.is_gpt_neo:  # There the missing sublayer returns its input, which doubles the stream.
         chosen.append(Branch("attention", _unchanged, _unchanged, 0.0, settings.rezero))
     if index in (settings.moe_layers or ()):
-        raise InputError("moe_layers: mixtures of experts are not supported. Remove the key.")
+        mlp = replace(mlp, part=mixture_of_experts)
     return [*chosen, mlp]
 
 

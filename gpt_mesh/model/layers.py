@@ -54,9 +54,16 @@ def no_norm(scope: Scope, x: mtf.Tensor) -> mtf.Tensor:
     return x if x.dtype == scope.dtype else kernel(tf.identity, x, dtype=scope.dtype, affine=True)
 
 
+def mlp_stds(scope: Scope, inner: mtf.Dimension) -> tuple[float, float]:
+    """The spread of the first weights into a hidden layer, and out of it."""
+    scales = scope.settings.scale_by_in
+    std_in, std_out = (STD * dim.size**-0.5 if scales else STD for dim in (scope.dims.embd, inner))
+    return std_in, std_out * depth_factor(scope)
+
+
 def mlp(scope: Scope, x: mtf.Tensor) -> mtf.Tensor:
     settings, embd, inner = scope.settings, scope.dims.embd, scope.dims.intermediate
-    std_in, std_out = (STD * dim.size**-0.5 if settings.scale_by_in else STD for dim in (embd, inner))
+    std_in, std_out = mlp_stds(scope, inner)
     hidden = dense(scope.child("in"), x, [embd], [inner], std_in)
     if settings.mlp_glu:
         hidden = ops.gate(
@@ -64,7 +71,7 @@ def mlp(scope: Scope, x: mtf.Tensor) -> mtf.Tensor:
         )
     else:
         hidden = ops.activate(hidden, settings.activation_function)
-    return dense(scope.child("out"), hidden, [inner], [embd], std_out * depth_factor(scope))
+    return dense(scope.child("out"), hidden, [inner], [embd], std_out)
 
 
 def learned_positions(scope: Scope) -> mtf.Tensor:

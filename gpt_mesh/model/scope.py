@@ -62,6 +62,11 @@ class Scope:
         """Whether to keep the oddities that shaped gpt-neo's checkpoints."""
         return self.settings.architecture == "gpt_neo"
 
+    @property
+    def in_order(self) -> bool:
+        """Whether token i is at position i, as it is everywhere but after a sample's prompt."""
+        return self.cache is None or self.cache.is_empty
+
     def matrix(
         self,
         name: str,

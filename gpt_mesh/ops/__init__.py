@@ -2,11 +2,14 @@
 
 from gpt_mesh.ops.attention import attention
 from gpt_mesh.ops.elementwise import activate, add, add_bias, arrange, dropout, gate, normalize, rotate, scale
+from gpt_mesh.ops.experts import experts
 from gpt_mesh.ops.graph import Graph, Parameter
 from gpt_mesh.ops.linear import embed, matmul
+from gpt_mesh.ops.linear_attention import linear_attention
 from gpt_mesh.ops.loss import Head, logits, loss_and_gradients, score
 from gpt_mesh.ops.recompute import recompute
 from gpt_mesh.ops.rename import rename
+from gpt_mesh.ops.routing import route
 
 __all__ = [
     "Graph",
@@ -19,7 +22,9 @@ __all__ = [
     "attention",
     "dropout",
     "embed",
+    "experts",
     "gate",
+    "linear_attention",
     "logits",
     "loss_and_gradients",
     "matmul",
@@ -27,6 +32,7 @@ __all__ = [
     "recompute",
     "rename",
     "rotate",
+    "route",
     "scale",
     "score",
 ]

@@ -3,10 +3,16 @@
 from gpt_mesh.config import OptimizerSettings
 from gpt_mesh.optim.adafactor import Adafactor
 from gpt_mesh.optim.adam import AdamW, NeoAdam
+from gpt_mesh.optim.muon import Muon
 from gpt_mesh.optim.optimizer import Optimizer, Step, Update
 from gpt_mesh.optim.schedule import learning_rate
 
-_OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": NeoAdam, "adamw": AdamW, "adafactor": Adafactor}
+_OPTIMIZERS: dict[str, type[Optimizer]] = {
+    "adam": NeoAdam,
+    "adamw": AdamW,
+    "adafactor": Adafactor,
+    "muon": Muon,
+}
 
 
 def make_optimizer(settings: OptimizerSettings) -> Optimizer:

@@ -1,96 +1,85 @@
+import sys
+
 import numpy as np
 import pytest
-from reference import Reference
-from support import TWO_BY_TWO, gradients_of, perturbed, random_ids, relative_error, small, weights_of
+import torch
+from model.variants import LINEAR, NEO, VARIANTS, assert_same_step, with_reference
+from reference import ACTIVATIONS
+from support import TWO_BY_TWO, random_ids, relative_error
 
-from gpt_mesh import Config, Estimator
+from gpt_mesh import Config
+from gpt_mesh.config import model
+from gpt_mesh.mesh.shim import tf
 from gpt_mesh.model import parameters_of
-
-NEO = {"architecture": "gpt_neo"}
-VARIANTS = {
-    "gpt2": {},
-    "gpt_neo": NEO,
-    "llama": {"architecture": "llama", "n_kv_head": 2, "no_weight_tie": True, "qk_norm": True},
-    "local_and_memory_keys": {
-        "attention_types": ["global", "local"],
-        "local_attention_radius": 5,
-        "num_mem_kv": 3,
-    },
-    "neo_macaron_scalenorm_untied": {
-        **NEO,
-        "macaron": True,
-        "scalenorm": True,
-        "no_weight_tie": True,
-        "rotary_emb": True,
-    },
-    "neo_axial_rezero_none": {
-        **NEO,
-        "axial_pos_emb": [4, 4],
-        "rezero": True,
-        "attention_types": ["global", "none"],
-    },
-    "shared_glu_macaron_scalenorm": {
-        "share_parameters": True,
-        "mlp_glu": True,
-        "macaron": True,
-        "scalenorm": True,
-    },
-}
+from gpt_mesh.ops import elementwise
 
 
 @pytest.mark.parametrize("mesh", [{}, TWO_BY_TWO], ids=["one_device", "two_by_two"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_and_every_gradient_equal_plain_pytorch(variant, mesh):
-    estimator = perturbed(Estimator(small(**VARIANTS[variant], **mesh)))
-    reference, ids = Reference(estimator.config, weights_of(estimator)), random_ids(4, 17)
-    assert (
-        relative_error(estimator.logits(ids[:, :-1]), reference.logits(ids[:, :-1]).detach().numpy()) < 1e-5
-    )
-    loss, gradients = gradients_of(estimator, ids)
-    assert loss == pytest.approx(reference.backward(ids), rel=1e-5)
-    assert relative_error(gradients, reference.gradients()) < 1e-5
+def test_a_variant_is_causal_and_its_logits_and_gradients_equal_plain_pytorch(variant, mesh):
+    (estimator, reference), ids = with_reference(**VARIANTS[variant], **mesh), random_ids(4, 17)
+    logits = estimator.logits(ids[:, :-1])
+    assert relative_error(logits, reference.logits(ids[:, :-1]).detach().numpy()) < 1e-5
+    assert_same_step(estimator, reference, ids)
+
+    other = estimator.logits(np.where(np.arange(16) < 9, ids[:, :-1], random_ids(4, 16, seed=1)))
+    np.testing.assert_allclose(other[:, :9], logits[:, :9], atol=1e-5)
+    assert relative_error(other[:, 9:], logits[:, 9:]) > 0.1
 
 
-@pytest.mark.parametrize("kind", ["global", "local"])
+@pytest.mark.parametrize(
+    ("variant", "mesh"),
+    [(variant, {}) for variant in VARIANTS if variant not in ("gpt2", "gpt_neo")]
+    + [("neo_linear_and_experts", {**TWO_BY_TWO, "layout": "batch:x,experts:x,heads:y,expert_hidden:y"})],
+)
+def test_cached_sampling_draws_what_plain_pytorch_would(variant, mesh):
+    estimator, reference = with_reference(**VARIANTS[variant], **mesh)
+    # With a penalty, since an untrained model would otherwise repeat one token.
+    samples = estimator.predict(["To", "be or"], temperature=0, repetition_penalty=100, max_new_tokens=10)
+    for sample in samples:
+        ids = list(sample["prompt"].encode())
+        while len(ids) < len(sample["prompt"]) + 10 and ids[-1] != 256:
+            logits = reference.logits([ids])[0, -1].detach().numpy()
+            logits[ids] = -np.inf
+            ids.append(int(logits.argmax()))
+        assert sample["ids"] == [token for token in ids[len(sample["prompt"]) :] if token != 256]
+
+
+@pytest.mark.parametrize("name", model.ACTIVATIONS)
+def test_an_activation_and_its_slope_equal_pytorchs(name):
+    points = np.linspace(-6, 6, 48, dtype=np.float32)
+    x, theirs = tf.constant(points), torch.tensor(points, requires_grad=True)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = elementwise.ACTIVATIONS[name](x)
+    expected = ACTIVATIONS[name](theirs)
+    expected.sum().backward()
+    np.testing.assert_allclose(y, expected.detach(), atol=1e-5)
+    np.testing.assert_allclose(tape.gradient(y, x), theirs.grad, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["global", "local", "linear"])
 def test_a_context_of_several_attention_blocks_equals_plain_pytorch(kind):
-    config = small(
-        n_layer=1, n_ctx=600, train_batch_size=1, attention_types=[kind], local_attention_radius=100
-    )
-    estimator, ids = perturbed(Estimator(config)), random_ids(1, 601)
-    reference = Reference(config, weights_of(estimator))
-    loss, gradients = gradients_of(estimator, ids)
-    assert loss == pytest.approx(reference.backward(ids), rel=1e-5)
-    assert relative_error(gradients, reference.gradients()) < 1e-5
+    shape = {"n_layer": 1, "n_ctx": 600, "train_batch_size": 1, "local_attention_radius": 100}
+    assert_same_step(*with_reference(**shape, attention_types=[kind]), random_ids(1, 601))
 
 
-def test_attention_can_be_kept_within_documents():
-    estimator, ids = perturbed(Estimator(small(mask_documents=True))), random_ids(4, 17)
-    ids[0, 5] = ids[1, 0] = ids[1, 9] = ids[1, 10] = 256
-    reference = Reference(estimator.config, weights_of(estimator))
-    loss, gradients = gradients_of(estimator, ids)
-    assert loss == pytest.approx(reference.backward(ids, eos_id=256), rel=1e-5)
-    assert relative_error(gradients, reference.gradients()) < 1e-5
+def test_attention_can_be_kept_within_documents(monkeypatch):
+    monkeypatch.setattr(sys.modules["gpt_mesh.ops.linear_attention"], "_CHUNK", 3)
+    ids = random_ids(4, 17)
+    ids[0, 5] = ids[1, 0] = ids[1, 9] = ids[1, 10] = ids[2, 6] = 256
+    assert_same_step(*with_reference(**LINEAR, mask_documents=True), ids)
 
 
 def test_micro_batches_with_unequal_counts_give_the_gradient_of_one_batch():
-    estimator, ids = (
-        perturbed(Estimator(small(train_batch_size=7, tokens_per_mb_per_replica=64))),
-        random_ids(7, 17),
-    )
     counted = (np.arange(16) >= np.array([0, 15, 3, 16, 9, 14, 1])[:, None]).astype(np.float32)
-    reference = Reference(estimator.config, weights_of(estimator))
-    loss, gradients = gradients_of(estimator, ids, counted)
-    assert loss == pytest.approx(reference.backward(ids, counted), rel=1e-5)
-    assert relative_error(gradients, reference.gradients()) < 1e-5
+    models = with_reference(train_batch_size=7, tokens_per_mb_per_replica=64)
+    assert_same_step(*models, random_ids(7, 17), counted)
 
 
 def test_a_loss_in_several_chunks_is_the_same_loss(monkeypatch):
     monkeypatch.setattr("gpt_mesh.ops.loss._CHUNK_LOGITS", 6000)
-    estimator, ids = perturbed(Estimator(small(**NEO, no_weight_tie=True))), random_ids(4, 17)
-    reference = Reference(estimator.config, weights_of(estimator))
-    loss, gradients = gradients_of(estimator, ids)
-    assert loss == pytest.approx(reference.backward(ids), rel=1e-5)
-    assert relative_error(gradients, reference.gradients()) < 1e-5
+    assert_same_step(*with_reference(**NEO, no_weight_tie=True), random_ids(4, 17))
 
 
 def test_gpt2_small_has_exactly_openais_parameters():

@@ -1,0 +1,205 @@
+"""The MLPs of a mixture of experts, at the cost of the experts that were chosen.
+
+Tokens are sorted by expert and taken in blocks of a fixed size, each for one expert. Only the number
+of blocks depends on the routing, so shapes are static, and no expert has a capacity to overflow.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from gpt_mesh.config.layout import Axes, Layout
+from gpt_mesh.mesh import forms
+from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.ops.elementwise import ACTIVATIONS
+from gpt_mesh.ops.graph import for_backward
+from gpt_mesh.ops.operation import Cost, Operation, slice_size, spec_of
+from gpt_mesh.ops.routing import CHOICES
+
+_BLOCKS_PER_EXPERT = 4  # An expert's last block is half empty on average, so this wastes an eighth.
+_LEAST_BLOCK, _MOST_BLOCK = 16, 2048
+
+
+def experts(
+    x: mtf.Tensor, chosen: mtf.Tensor, shares: mtf.Tensor, weights: Sequence[mtf.Tensor], activation: str
+) -> mtf.Tensor:
+    """For x [batch, sequence, embd], the sum of its chosen experts' outputs, each times its share.
+
+    `weights` are the input matrices [experts, embd, hidden], a gate's like them if there is one,
+    and the output matrices [experts, hidden, embd].
+    """
+    return _Experts([chosen, x, shares, *weights], [x], activation).outputs[0]
+
+
+class _Block(NamedTuple):
+    expert: tf.Tensor  # Among this device's.
+    choices: tf.Tensor  # [size]: indices into the flattened choices.
+    is_real: tf.Tensor  # [size]: 0 for those that only fill the block.
+
+    @property
+    def tokens(self) -> tf.Tensor:
+        return self.choices // CHOICES.size
+
+
+class _Blocked(Operation):
+    """What both directions share. The inputs start with the choices, x, the shares and the input matrices."""
+
+    def __init__(self, inputs: list[mtf.Tensor], results: list[mtf.Tensor], activation: str) -> None:
+        super().__init__(inputs, [spec_of(x) for x in results])
+        self._activation = activation
+        self._experts, self._embd, self._hidden = inputs[3].shape.dims
+
+    def _shared_axes(self, layout: Layout, dim: mtf.Dimension) -> Axes:
+        """Where tokens and experts are split over one axis, each device's experts serve the tokens of all."""
+        axes = layout.axes_of(dim.name)
+        return axes if dim in self.inputs[0].shape.dims and axes == layout.axes_of(self._experts.name) else ()
+
+    def _gathered_axes(self, layout: Layout, dim: mtf.Dimension) -> Axes:
+        return layout.axes_of(dim.name) if dim == self._embd else self._shared_axes(layout, dim)
+
+    def _whole_size(self, layout: Layout, dims: Sequence[mtf.Dimension]) -> int:
+        return slice_size(layout, dims) * layout.count(
+            axis for dim in dims for axis in self._gathered_axes(layout, dim)
+        )
+
+    def _block_size(self, layout: Layout) -> int:
+        choices = self._whole_size(layout, self.inputs[0].shape.dims)
+        even = choices // (_BLOCKS_PER_EXPERT * self._experts.size)
+        return min(choices // CHOICES.size, max(_LEAST_BLOCK, min(_MOST_BLOCK, even + -even % 8)))
+
+    def summed_over(self, layout: Layout, output: mtf.Tensor) -> Axes:
+        whole = layout.axes_of(self._embd.name)
+        return tuple(axis for axis in super().summed_over(layout, output) if axis not in whole)
+
+    def add_block(self, block: _Block, operands: list[tf.Tensor], totals: list[tf.Tensor]) -> list[tf.Tensor]:
+        raise NotImplementedError
+
+    def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
+        layout, wholes = device.layout, []
+        for x, value in zip(self.inputs, slices, strict=True):
+            for along, dim in enumerate(x.shape.dims):
+                value = device.gather(value, self._gathered_axes(layout, dim), along)
+            wholes.append(value)
+        chosen, *operands = wholes
+        shapes = [x.shape for x in operands[: len(self.outputs)]]
+        operands = [self._flat(x, value) for x, value in zip(self.inputs[1:], operands, strict=True)]
+        count, block_at = _blocks(
+            tf.reshape(chosen, [-1]), device.coordinates(self._experts), self._block_size(layout)
+        )
+        _, totals = forms.loop(
+            lambda index, _: index < count,
+            lambda index, totals: (index + 1, self.add_block(block_at(index), operands, totals)),
+            (0, [tf.zeros(x.shape) for x in operands[: len(self.outputs)]]),
+        )
+        results = []
+        for y, total, shape in zip(self.outputs, totals, shapes, strict=True):
+            total = tf.reshape(tf.cast(total, y.dtype), shape)
+            for along, dim in enumerate(y.shape.dims):
+                keep = device.split if dim == self._embd else device.scatter
+                total = keep(total, self._gathered_axes(layout, dim), along)
+            results.append(total)
+        return results
+
+    def _flat(self, x: mtf.Tensor, value: tf.Tensor) -> tf.Tensor:
+        """One row for each token, or one element for each choice."""
+        if self._experts in x.shape.dims:
+            return value
+        return tf.reshape(value, [-1] if CHOICES in x.shape.dims else [-1, self._embd.size])
+
+    def _cost(self, layout: Layout, matmuls: int) -> Cost:
+        """For an even routing."""
+        size, local = self._block_size(layout), slice_size(layout, [self._experts])
+        choices = self._whole_size(layout, self.inputs[0].shape.dims)
+        rows = choices * local / self._experts.size + local * size / 2
+        hidden = slice_size(layout, [self._hidden])
+        moved = [
+            (self._whole_size(layout, x.shape.dims) - slice_size(layout, x.shape.dims)) * x.dtype.size
+            for x in self.inputs + self.outputs
+        ]
+        totals = sum(4 * self._whole_size(layout, y.shape.dims) for y in self.outputs)
+        return Cost(
+            flops=2 * matmuls * rows * self._embd.size * hidden,
+            workspace=totals + sum(moved) + 4 * matmuls * size * hidden,
+            touched=4 * matmuls * rows * (hidden + self._embd.size + hidden * self._embd.size / size),
+            traffic=sum(moved),
+            collectives=sum(map(bool, moved)),
+        )
+
+
+class _Experts(_Blocked):
+    def add_block(self, block: _Block, operands: list[tf.Tensor], totals: list[tf.Tensor]) -> list[tf.Tensor]:
+        x, shares, *inward, outward = operands
+        x = tf.gather(x, block.tokens)
+        before = [tf.matmul(x, weight[block.expert]) for weight in inward]
+        hidden = _hidden(before, tf.gather(shares, block.choices), block.is_real, self._activation)
+        return [_added(totals[0], block.tokens, tf.matmul(hidden, outward[block.expert]))]
+
+    def cost(self, layout: Layout) -> Cost:
+        return self._cost(layout, matmuls=len(self.inputs) - 3)
+
+    def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor | None]:
+        inputs = [*map(for_backward, self.inputs), grad_ys[0]]
+        return [None, *_ExpertsGradient(inputs, self.inputs[1:], self._activation).outputs]
+
+
+class _ExpertsGradient(_Blocked):
+    """Computes each block's hidden layer again, so that none is stored."""
+
+    def add_block(self, block: _Block, operands: list[tf.Tensor], totals: list[tf.Tensor]) -> list[tf.Tensor]:
+        x, shares, *inward, outward, dy = operands
+        x, dy = tf.gather(x, block.tokens), tf.gather(dy, block.tokens)
+        inward = [weight[block.expert] for weight in inward]
+        hidden, d_shares, *d_before = _hidden_gradient(
+            [tf.matmul(x, weight) for weight in inward],
+            tf.gather(shares, block.choices),
+            block.is_real,
+            tf.matmul(dy, outward[block.expert], transpose_b=True),
+            self._activation,
+        )
+        dx = tf.add_n([tf.matmul(d, w, transpose_b=True) for d, w in zip(d_before, inward, strict=True)])
+        pairs = [(x, d) for d in d_before] + [(hidden, dy)]
+        parts = [(block.tokens, dx), (block.choices, d_shares)]
+        parts += [(block.expert[None], tf.matmul(a, b, transpose_a=True)[None]) for a, b in pairs]
+        return [_added(total, *part) for total, part in zip(totals, parts, strict=True)]
+
+    def cost(self, layout: Layout) -> Cost:
+        return self._cost(layout, matmuls=3 * (len(self.inputs) - 4) - 1)
+
+
+def _blocks(chosen: tf.Tensor, held: tf.Tensor, size: int) -> tuple[tf.Tensor, Callable[[tf.Tensor], _Block]]:
+    """How many blocks the experts that this device holds need, and a function from a number to that block."""
+    order = tf.argsort(chosen)
+    firsts, counts = (
+        tf.reduce_sum(tf.cast(compare(chosen, held[:, None]), tf.int32), 1) for compare in (tf.less, tf.equal)
+    )
+    blocks = (counts + size - 1) // size
+    ends = tf.cumsum(blocks)
+
+    def block_at(index: tf.Tensor) -> _Block:
+        expert = tf.reduce_sum(tf.cast(ends <= index, tf.int32))
+        ranks = (index - ends[expert] + blocks[expert]) * size + tf.range(size)
+        choices = tf.gather(order, firsts[expert] + tf.minimum(ranks, counts[expert] - 1))
+        return _Block(expert, choices, tf.cast(ranks < counts[expert], tf.float32))
+
+    return ends[-1], block_at
+
+
+def _added(total: tf.Tensor, rows: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
+    return tf.tensor_scatter_nd_add(total, rows[:, None], tf.cast(part, tf.float32))
+
+
+def _activated(before: list[tf.Tensor], shares: tf.Tensor, is_real: tf.Tensor, activation: str) -> tf.Tensor:
+    *linear, gates = (tf.cast(x, tf.float32) for x in before)
+    hidden = ACTIVATIONS[activation](gates) * (shares * is_real)[:, None]
+    return tf.cast(hidden * linear[0] if linear else hidden, before[0].dtype)
+
+
+_hidden = forms.fused(_activated)
+
+
+@forms.fused
+def _hidden_gradient(
+    before: list[tf.Tensor], shares: tf.Tensor, is_real: tf.Tensor, d_hidden: tf.Tensor, activation: str
+) -> list[Any]:
+    hidden = _activated(before, shares, is_real, activation)
+    return [hidden, *tf.gradients(hidden, [shares, *before], d_hidden)]

@@ -1,0 +1,92 @@
+"""Causal linear attention (Katharopoulos et al., 2020), a chunk of positions at a time.
+
+Inside a chunk, queries meet keys. Of all earlier chunks they meet only the sum of keys times
+values, so time and memory grow with the context and not its square.
+"""
+
+from gpt_mesh.config.layout import Layout
+from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.ops.operation import Cost, slice_size, spec_of
+from gpt_mesh.ops.rename import rename
+from gpt_mesh.ops.slicewise import Slicewise
+
+_CHUNK = 128
+_EPSILON = 1e-6
+
+
+def linear_attention(
+    q: mtf.Tensor,
+    k: mtf.Tensor,
+    v: mtf.Tensor,
+    positions: mtf.Tensor,
+    *,
+    in_order: bool,
+    starts: mtf.Tensor | None = None,
+) -> mtf.Tensor:
+    """A key's weight is softmax(q) . exp(k), over the sum of those. The arguments are those of `attention`."""
+    # A running sum needs the whole sequence, so it goes by names that no layout splits.
+    q, *where = (rename(x, "sequence", "all_queries") for x in (q, positions, starts) if x is not None)
+    k, v = (rename(x, "memory_length", "all_keys") for x in (k, v))
+    y = _LinearAttention(_chunked if in_order else _direct, [q, k, v, *where], [spec_of(q)]).outputs[0]
+    return rename(y, "all_queries", "sequence")
+
+
+class _LinearAttention(Slicewise):
+    def cost(self, layout: Layout) -> Cost:
+        q = self.inputs[0].shape.dims
+        rows, chunk, features = slice_size(layout, q[:-1]), min(_CHUNK, q[3].size), q[-1].size
+        held = 4 * rows * (2 * chunk + 6 * features)
+        return Cost(flops=4 * rows * features * (chunk + features), workspace=held, touched=2 * held)
+
+
+def _features(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor) -> list[tf.Tensor]:
+    """In float32, for the range of exp. A last column of ones in v collects the weights' sum."""
+    q, k, v = (tf.cast(x, tf.float32) for x in (q, k, v))
+    return [tf.nn.softmax(q), tf.exp(k), tf.concat([v, tf.ones_like(v[..., :1])], -1)]
+
+
+def _normalized(sums: tf.Tensor, dtype: tf.DType) -> list[tf.Tensor]:
+    values, total = tf.split(sums, [sums.shape[-1] - 1, 1], -1)
+    return [tf.cast(values / (total + _EPSILON), dtype)]
+
+
+def _direct(
+    q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, positions: tf.Tensor, starts: tf.Tensor | None = None
+) -> list[tf.Tensor]:
+    """For a few queries at any positions, as in sampling."""
+    dtype, keys = q.dtype, tf.range(k.shape[2])
+    q, k, v = _features(q, k, v)
+    seen = keys <= positions[:, None, None, :, None]
+    if starts is not None:
+        seen &= keys >= starts[:, None, None, :, None]
+    weights = tf.where(seen, tf.einsum("bhgqf,bhkf->bhgqk", q, k), 0.0)
+    return _normalized(tf.einsum("bhgqk,bhkv->bhgqv", weights, v), dtype)
+
+
+def _chunked(
+    q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, positions: tf.Tensor, starts: tf.Tensor | None = None
+) -> list[tf.Tensor]:
+    dtype, length = q.dtype, q.shape[3]
+    size = min(_CHUNK, length)
+    count = -(-length // size)
+
+    def cut(x: tf.Tensor, along: int) -> tf.Tensor:
+        padding = [(0, count * size - length if axis == along else 0) for axis in range(x.shape.rank)]
+        return tf.reshape(tf.pad(x, padding), [*x.shape[:along], count, size, *x.shape[along + 1 :]])
+
+    q, k, v = (cut(x, x.shape.rank - 2) for x in _features(q, k, v))
+    starts = cut(tf.zeros_like(positions) if starts is None else starts, 1)  # [batch, chunk, position]
+    index = tf.reshape(tf.range(count * size), [count, size])
+    seen = (index[:, None, :] <= index[:, :, None]) & (index[:, None, :] >= starts[..., None])
+    weights = tf.where(seen[:, None, None], tf.einsum("bhgnqf,bhnkf->bhgnqk", q, k), 0.0)
+    sums = tf.einsum("bhgnqk,bhnkv->bhgnqv", weights, v)
+    if count > 1:
+        # A chunk passes on the keys of its last document, to the later chunks that begin inside that document.
+        passed = tf.where((index >= starts[:, :, -1:])[:, None, :, :, None], k, 0.0)
+        reaches = tf.equal(starts[:, :, :1], starts[:, None, :, -1]) & (index[:, 0] < index[:, :1])
+        states = tf.einsum(
+            "bnm,bhmfv->bhnfv", tf.cast(reaches, tf.float32), tf.einsum("bhmkf,bhmkv->bhmfv", passed, v)
+        )
+        continuing = tf.where((starts < index[:, :1])[:, None, None, :, :, None], q, 0.0)
+        sums += tf.einsum("bhgnqf,bhnfv->bhgnqv", continuing, states)
+    return _normalized(tf.reshape(sums, [*q.shape[:3], count * size, -1])[:, :, :, :length], dtype)

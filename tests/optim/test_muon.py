@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import torch
+from reference import Reference
+from support import (
+    TWO_BY_TWO,
+    assert_same_run,
+    metrics_of,
+    random_ids,
+    relative_error,
+    small,
+    trained,
+    weights_of,
+)
+
+from gpt_mesh import Estimator
+
+MUON = {
+    "opt_name": "muon",
+    "architecture": "llama",
+    "qk_norm": True,
+    "moe_layers": [1],
+    "moe_params": {"moe_num_experts": 4},
+    "lr": 0.003,
+}
+
+
+@pytest.fixture(scope="module")
+def one_device(tmp_path_factory):
+    return trained(**MUON, model_path=str(tmp_path_factory.mktemp("muon")))
+
+
+def test_steps_equal_pytorchs_muon_with_adamw_for_the_rest(one_device, monkeypatch):
+    # PyTorch orthogonalizes in bfloat16, whose rounding would hide a mistake.
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    config, before = one_device.config, weights_of(Estimator(small(**MUON)))
+    reference = Reference(config, before)
+    matrices, tables, vectors = [], [], []
+    for name, weight in reference.weights.items():
+        if "/experts/" in name:
+            matrices += [(name, index, weight.data[index]) for index in range(4)]
+        elif name.endswith("/weight"):
+            matrices.append((name, ..., weight.data.view(32 if "/mlp/out" not in name else 128, -1)))
+        else:
+            (tables if weight.ndim > 1 else vectors).append(weight)
+    optimizers = [
+        torch.optim.Muon([view for *_, view in matrices], 0.003, 0.1, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(
+            [{"params": tables}, {"params": vectors, "weight_decay": 0}], 0.003, (0.9, 0.95), 1e-8, 0.1
+        ),
+    ]
+    losses = []
+    for ids in random_ids(512, 17)[:12].reshape(3, 4, 17):
+        losses.append(reference.backward(ids))
+        torch.nn.utils.clip_grad_norm_(reference.weights.values(), 1.0)
+        for name, index, view in matrices:
+            view.grad = reference.weights[name].grad[index].reshape(view.shape)
+        for optimizer in optimizers:
+            optimizer.step()
+        for weight in reference.weights.values():
+            weight.grad = None
+    np.testing.assert_allclose(metrics_of(one_device, "loss"), losses, rtol=1e-5)
+    ours, theirs = weights_of(one_device), reference.values()
+    for name in before:
+        assert relative_error(ours[name] - before[name], theirs[name] - before[name]) < 2e-3, name
+
+
+@pytest.mark.parametrize(
+    "placement",
+    [
+        {"shard_state": "optimizer"},
+        {"layout": "batch:x,experts:x,embd:y", "shard_state": "all"},
+    ],
+)
+def test_any_mesh_and_state_sharding_give_the_numbers_of_one_device(one_device, placement, monkeypatch):
+    monkeypatch.setattr("gpt_mesh.optim.muon._STACK_ELEMENTS", 8192)
+    assert_same_run(trained(**MUON, **TWO_BY_TWO | placement), one_device)
