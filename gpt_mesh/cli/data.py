@@ -43,7 +43,7 @@ def add_tokenize(parser: argparse.ArgumentParser, output_dir: str | None = None)
         "--processes",
         type=int,
         metavar="N",
-        help="cores to use (default: up to 8); the output does not depend on it",
+        help="cores to use (default: up to 6); the output does not depend on it",
     )
 
 

@@ -28,7 +28,7 @@ def data_paths(name: str) -> list[str]:
 def from_paths(name: str, paths: list[str], eos_id: Callable[[], int]) -> Dataset:
     if all(files.is_dir(path) or is_manifest(path) for path in paths):
         return _joined(name, [part for path in paths for part in _from_folder(path, eos_id)])
-    if any(map(formats.has_token_extension, paths)):
+    if any(formats.has_token_extension(path) or is_manifest(path) for path in paths):
         # A glob such as DIR/* also matches the notes that lie beside the data.
         others = [path for path in paths if not formats.has_token_extension(path)]
         others = [path for path in others if files.is_dir(path) or not _is_data(path)]
@@ -100,6 +100,8 @@ def _from_files(folder: str, paths: list[str], eos_id: Callable[[], int]) -> lis
                 named = shards
             if named:
                 is_whole = len(named) == len(shards)
+                if not is_whole:
+                    note(f"{found.path}: reading {len(named)} of its {len(shards)} {split} files.")
                 documents = found.documents[split] if is_whole else None
                 parts.append(Dataset(folder, found.open(named), [], _own_tokenizer(found), documents))
                 for shard in named:
@@ -114,7 +116,14 @@ def _own_tokenizer(manifest: Manifest) -> LazyTokenizer:
         path = files.join(manifest.folder, "tokenizer.json")
         if not files.exists(path):
             raise InputError(f"{path}: is missing. Copy the whole folder that `gpt-mesh tokenize` wrote.")
-        return load_tokenizer(manifest.folder)
+        tokenizer = load_tokenizer(manifest.folder)
+        problem = f"{path}: is not the tokenizer that wrote {manifest.path}"
+        if tokenizer.n_vocab != manifest.n_vocab:
+            raise InputError(f"{problem}. Put that one back, or tokenize again.")
+        # No error, since another version of `tokenizers` may store the same tokenizer differently.
+        if tokenizer.fingerprint != manifest.fingerprint:
+            note(f"{problem}, or was saved anew. Check it if samples look wrong.")
+        return tokenizer
 
     return LazyTokenizer(load, manifest.eos_id)
 

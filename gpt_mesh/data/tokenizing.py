@@ -27,8 +27,8 @@ from gpt_mesh.text.progress import Progress, note
 from gpt_mesh.text.reading import Tally
 from gpt_mesh.text.tfds_documents import tfds_identity
 
-# Unless asked for more, which keeps all processes together under 1 GB.
-_MOST_PROCESSES = 8
+# So many keep all processes together under 1 GB. The user may ask for more.
+_MOST_PROCESSES = 6
 _MEMO_BYTES = 1 << 27
 
 

@@ -58,6 +58,15 @@ def test_data_from_another_tokenizer_is_refused():
         open_corpus("out", tokenizer="gpt2", n_ctx=8)
 
 
+def test_a_replaced_tokenizer_and_a_partly_matched_dataset_do_not_pass_in_silence(capsys):
+    tokenized("out", shard_size=2049)
+    corpus = open_corpus("out/train_00000_*", n_ctx=8)
+    assert "reading 1 of its 4 train files" in capsys.readouterr().err
+    load_tokenizer("gpt2").save("out")
+    with pytest.raises(InputError, match=r"out/tokenizer\.json: is not the tokenizer"):
+        corpus.tokenizer.encode("text")
+
+
 def test_a_moved_dataset_opens_by_folder_by_glob_or_as_a_gpt_neo_config():
     tokenized("out", eval_fraction=0.1)
     shutil.copy("out/dataset.json", "configs/dataset_configs/mine.json")

@@ -15,7 +15,7 @@ from data.token_formats import EOS, byte_documents, contents, read_records, read
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt_mesh import files
+from gpt_mesh import files, runtime
 from gpt_mesh.data import describe_data, iter_ids, text_batches, workers
 from gpt_mesh.data.tokenize_options import TokenizeOptions
 from gpt_mesh.data.tokenizing import tokenize
@@ -102,6 +102,7 @@ def test_short_documents_are_all_written_and_gpt_neo_sees_only_full_records(tmp_
     assert (values["documents"], values["tokens"]) == (100, 50_100)
     assert read_split(tmp_path / "out [1]") == ([ord("x")] * 500 + [EOS]) * 100
     (path,) = glob.glob(values["path"])
+    assert runtime.tensorflow().io.gfile.glob(values["path"]) == [path]
     assert path.endswith("_24.tfrecords")
     assert [len(record) for record in read_records(path)] == [2049] * 24
 

@@ -46,7 +46,7 @@ def test_gpt2_gives_its_published_ids():
 @pytest.mark.parametrize("name", ["gpt2", "bytes"])
 @given(text=st.text())
 @settings(deadline=None, max_examples=50, database=None)
-def test_any_text_decodes_to_itself_and_its_bytes_are_counted(name, text):
+def test_any_text_decodes_to_itself(name, text):
     tokenizer = load_tokenizer(name)
     text += "Let N be 5 , it's fine .<|endoftext|>"
     ids = tokenizer.encode(text)
