@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,10 +11,12 @@ from gpt_mesh.config import legacy
 from gpt_mesh.config.declare import checked
 from gpt_mesh.config.layout import Layout, find_misfit, fixed_sizes, parse_mesh_shape, parse_rules
 from gpt_mesh.config.mesh import MeshSettings
-from gpt_mesh.config.model import ARCHITECTURES, ModelSettings
+from gpt_mesh.config.model import ARCHITECTURES, ModelSettings, is_pattern
 from gpt_mesh.config.optimizer import OptimizerSettings
+from gpt_mesh.config.predicting import PredictSettings
 from gpt_mesh.config.reading import find_config, read_json_object
 from gpt_mesh.config.run import DataSettings, RunSettings
+from gpt_mesh.config.watching import WatchSettings
 from gpt_mesh.errors import InputError, suggest
 
 GROUPS: dict[str, Any] = {
@@ -22,6 +25,8 @@ GROUPS: dict[str, Any] = {
     "data": DataSettings,
     "run": RunSettings,
     "mesh": MeshSettings,
+    "watching": WatchSettings,
+    "predicting": PredictSettings,
 }
 FIELDS = {field.name: field for group in GROUPS.values() for field in dataclasses.fields(group)}
 _GROUP_OF = {field.name: name for name, group in GROUPS.items() for field in dataclasses.fields(group)}
@@ -37,14 +42,27 @@ class Config(Mapping[str, Any]):
     data: DataSettings
     run: RunSettings
     mesh: MeshSettings
+    watching: WatchSettings
+    predicting: PredictSettings
 
     def __init__(self, values: Mapping[str, Any], name: str = "model") -> None:
         given = _plain(legacy.translate(values))
         for key in given:
             if key not in FIELDS:
                 raise InputError(f'No config key is named "{key}". {suggest(key, FIELDS)}')
+        # As in gpt-neo, null leaves a key at its default, unless it has a meaning of its own.
+        given = {
+            key: value
+            for key, value in given.items()
+            if value is not None or type(None) in typing.get_args(FIELDS[key].type)
+        }
         typed = {key: checked(FIELDS[key], value) for key, value in given.items()}
         typed = ARCHITECTURES[typed.get("architecture", "gpt_neo")] | typed
+        if is_pattern(given.get("attention_types"), n_layer := typed.get("n_layer", ModelSettings.n_layer)):
+            typed["attention_types"] = (typed["attention_types"] * n_layer)[:n_layer]
+        if typed.get("predict_steps"):
+            interval = typed.get("steps_per_checkpoint", RunSettings.steps_per_checkpoint)
+            typed.setdefault("steps_per_sample", interval)
         groups = {
             group: settings(**{key: value for key, value in typed.items() if _GROUP_OF[key] == group})
             for group, settings in GROUPS.items()

@@ -6,21 +6,77 @@ from typing import Any
 from gpt_mesh.config.declare import show
 from gpt_mesh.errors import InputError
 
-# gpt-neo computed these at start-up and overwrote whatever a config said, so they never were settings.
-_DERIVED = frozenset(
-    {"dataset_configs", "num_cores", "use_tpu", "gpu_ids", "causal", "mode", "num_microbatches"}
+# gpt-neo computed these from its flags and dataset configs, over whatever a config said, so they never were settings.
+DERIVED = (
+    "auto_layout",
+    "auto_layout_and_mesh_shape",
+    "batch_size",
+    "causal",
+    "dataset_configs",
+    "dataset_ids",
+    "eos_id",
+    "eval_task",
+    "export",
+    "gpu_ids",
+    "mode",
+    "num_cores",
+    "num_microbatches",
+    "padding_id",
+    "predict",
+    "sampling_use_entmax",
+    "slow_sampling",
+    "use_tpu",
 )
-_ONLY_VALUE = {"model": "GPT", "entmax_loss": False, "mlm_training": False}
+# These act only with `mlm_training`, which is refused.
+MASKING = (
+    "mlm_cls_token_id",
+    "mlm_mask_id",
+    "mlm_mask_ignore_ids",
+    "mlm_mask_prob",
+    "mlm_random_token_prob",
+    "mlm_same_token_prob",
+)
+# The values that ask for what happens anyway: one reader serves both input_fns, and only training needs a dataset.
+ACCEPTED: dict[str, tuple] = {
+    "model": ("GPT", "GPT2"),
+    "input_fn": ("sequential_input", "generic_text"),
+    "no_dataset": (False, True),
+    "entmax_loss": (False,),
+    "mlm_training": (False,),
+    "lambada_tokens_path": (),
+}
+_ACCEPTED_FOR_EXPERTS: dict[str, tuple] = {
+    "moe_dropout_rate": (0,),
+    "moe_gating": ("top_2",),
+    "moe_second_policy_train": ("all",),
+    "moe_second_policy_eval": ("all",),
+    "moe_use_second_place_loss": (False,),
+    "moe_use_experts_attention": (False,),
+    "moe_capacity_factor_train": (),
+    "moe_capacity_factor_eval": (),
+    "moe_min_expert_capacity": (),
+    "moe_group_size": (),
+}
+RENAMED = {"activation_fn": "activation_function", "shuffle_input_filenames": "shuffle"}
 
 
 def translate(values: Mapping[str, Any]) -> dict[str, Any]:
-    translated = {key: value for key, value in values.items() if key not in _DERIVED}
-    for key, supported in _ONLY_VALUE.items():
-        value = translated.pop(key, None)
-        if value is not None and value != supported:
-            raise InputError(
-                f"{key}: {show(value)} is not supported. Remove it, or set it to {show(supported)}."
-            )
-    if "activation_fn" in translated:
-        translated["activation_function"] = translated.pop("activation_fn")
+    translated = _without(
+        {key: value for key, value in values.items() if key not in DERIVED + MASKING}, ACCEPTED, ""
+    )
+    if isinstance(translated.get("moe_params"), Mapping):
+        translated["moe_params"] = _without(translated["moe_params"], _ACCEPTED_FOR_EXPERTS, "moe_params.")
+    for old, new in RENAMED.items():
+        if (value := translated.pop(old, None)) is not None:
+            translated[new] = value
+    if isinstance(translated.get("datasets"), list) and not translated["datasets"]:
+        del translated["datasets"]
     return translated
+
+
+def _without(values: Mapping[str, Any], accepted: Mapping[str, tuple], prefix: str) -> dict[str, Any]:
+    for key, supported in accepted.items():
+        if values.get(key) not in (None, *supported):
+            other = f", or set it to {show(supported[0])}" if supported else ""
+            raise InputError(f"{prefix}{key}: {show(values[key])} is not supported. Remove it{other}.")
+    return {key: value for key, value in values.items() if key not in accepted}

@@ -46,6 +46,13 @@ def _attention_types(key: str, value: Any) -> tuple[str, ...]:
     return tuple(one_of(key, kind, ATTENTION_KINDS) for kind in kinds)
 
 
+def is_pattern(attention_types: Any, n_layer: int) -> bool:
+    """Whether to repeat it over the layers. A value that counts layers itself has to count them right."""
+    kinds = attention_types if isinstance(attention_types, list) else [attention_types]
+    is_flat = bool(kinds) and all(isinstance(kind, str) for kind in kinds)
+    return is_flat and len(kinds) <= max(n_layer, len(set(kinds)))
+
+
 @dataclass(frozen=True)
 class Experts:
     moe_num_experts: int = 16
@@ -90,7 +97,7 @@ class ModelSettings:
 
     attention_types: tuple[str, ...] | None = _shape(
         None,
-        "Each layer's attention: `global` (when absent), `local`, `linear` or `none`.",
+        "Each layer's attention: `global` (when absent), `local`, `linear` or `none`. A flat list repeats.",
         parse=_attention_types,
     )
     local_attention_radius: int = _shape(256, "Positions that a local layer sees, its own included.", least=1)
