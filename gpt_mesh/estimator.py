@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -10,17 +9,25 @@ from typing import Any
 
 import numpy as np
 
+from gpt_mesh.checkpoint.hugging_face import HuggingFaceModel
 from gpt_mesh.config import Config, Layout
 from gpt_mesh.config.declare import of_kind
 from gpt_mesh.data import input_fn_batches
 from gpt_mesh.errors import InputError, RunError
-from gpt_mesh.evaluation.loss import held_out_loss
+from gpt_mesh.evaluation import benchmarks, loss
+from gpt_mesh.evaluation.continuations import Continuations
+from gpt_mesh.evaluation.items import read_items
+from gpt_mesh.evaluation.request import Request
 from gpt_mesh.evaluation.scorer import Scorer
+from gpt_mesh.export import hugging_face, output, saved_model
+from gpt_mesh.export.weights import Exported, reader_of
 from gpt_mesh.hook import Hook
+from gpt_mesh.mesh.cluster import process_place
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.planning.plan import choose_layout, make_plan, misfit_message, refit_note
 from gpt_mesh.sampling.options import Options
+from gpt_mesh.sampling.prompts import Prompts, opening_of
 from gpt_mesh.sampling.sampler import Sampler
 from gpt_mesh.text.progress import note
 from gpt_mesh.training.inputs import Inputs
@@ -54,6 +61,7 @@ class Estimator:
         self._run: Run | None = None
         self._scorer: Scorer | None = None
         self._sampler: Sampler | None = None
+        self._prompts: Prompts | None = None
 
     @property
     def config(self) -> Config:
@@ -94,21 +102,41 @@ class Estimator:
             raise SystemExit(128 + received)
         return self
 
-    def evaluate(self, input_fn: InputFn | None = None, steps: int | None = None) -> dict[str, Any]:
-        """The loss on the held-out data or on `input_fn`'s: on all of it, or on its first `steps` batches."""
-        config = self.config
+    def evaluate(
+        self,
+        input_fn: InputFn | None = None,
+        steps: int | None = None,
+        *,
+        task: str = "loss",
+        data: str | os.PathLike | None = None,
+        limit: int | None = None,
+        stride: int | None = None,
+    ) -> dict[str, Any]:
+        """A benchmark, or the loss on `input_fn`, `data` or the held-out data: all, or its first `steps` batches.
+
+        The keywords are the flags of `gpt-mesh eval`.
+        """
+        config, inputs = self.config, self._inputs
+        request = Request.of(
+            config, task, data, input_fn is not None, steps=steps, limit=limit, stride=stride
+        )
+        if request.task != "loss":
+            items = read_items(request.task, request.data)
+            with _plain_errors():
+                return benchmarks.run(self._continuations(), items, request.limit)
         size, n_vocab = config.run.eval_batch_size or min(config.batch_size, 16), config.model.vocab_size
-        if input_fn is None and not (self._inputs.has_data and self._inputs.corpus.has_held_out):
-            raise InputError("There is no held-out data. Give some with --data or eval_datasets.")
-        scorer = self._get_scorer()
-        if input_fn is None:
-            batches = self._inputs.corpus.held_out(size, n_vocab=n_vocab)
-        else:
+        corpus = None if input_fn else inputs.held_out(request.data)
+        tokenizer = (corpus and corpus.named_tokenizer) or inputs.likely_tokenizer
+        scorer = self._get_scorer()  # It starts TensorFlow's runtime, which has to precede the user's code.
+        if input_fn:
             batches = input_fn_batches(
                 input_fn(config), 0, size, n_ctx=config.model.n_ctx, n_vocab=n_vocab, pad_last=True
             )
+        else:
+            assert corpus
+            batches = corpus.held_out(size, n_vocab=n_vocab)
         with contextlib.closing(batches), _plain_errors():
-            return held_out_loss(scorer, itertools.islice(batches, steps), self._inputs.masking_eos_id)
+            return loss.held_out_loss(scorer, batches, request, tokenizer, inputs.masking_eos_id)
 
     def predict(
         self,
@@ -121,14 +149,29 @@ class Estimator:
         chosen = Options.of(options)
         if chosen.seed is None:
             chosen = dataclasses.replace(chosen, seed=self.config.run.seed)
-        tokenizer = self._inputs.tokenizer
-        self._sampler = self._sampler or Sampler(
-            self._placed(), tokenizer, self.config.run.predict_batch_size
-        )
+        if self._sampler is None:
+            encoder = self._get_prompts()
+            self._sampler = Sampler(self._placed(), encoder, self.config.run.predict_batch_size)
         with _plain_errors():
             return self._sampler.generate(
                 [prompts] if isinstance(prompts, str) else list(prompts), chosen, on_text
             )
+
+    def export(self, output_dir: str | os.PathLike, format: str = "hf", *, overwrite: bool = False) -> None:
+        """Writes the model as `hf`, for transformers, or as `saved_model`, for plain TensorFlow."""
+        folder, source = os.path.expanduser(output_dir), self._inputs.source
+        # A stored model goes from file to file, and so needs no devices that it fits on.
+        stored, writes = None if self._model else source, process_place()[0] == 0
+        if stored and not writes:
+            return
+        output.check(folder, format, overwrite)
+        read = reader_of(stored) if stored else lambda name, _: self._placed().whole(name)
+        dtype = source.dtype if isinstance(source, HuggingFaceModel) and not self._run else "F32"
+        model = Exported(self.config.model, read, self._inputs.likely_tokenizer, dtype, writes)
+        with _plain_errors():
+            (hugging_face if format == "hf" else saved_model).write(model, folder)
+        if writes and model.tokenizer is None:
+            note(f"The model names no tokenizer, so {folder} holds none. To add one, set tokenizer.")
 
     def logits(self, ids: Any) -> np.ndarray:
         """float32 [batch, length, n_vocab], for ids [batch, length]."""
@@ -174,6 +217,19 @@ class Estimator:
             self._placed(), self.config.mesh.tokens_per_mb_per_replica or 4096
         )
         return self._scorer
+
+    def _get_prompts(self) -> Prompts:
+        if self._prompts is None:
+            tokenizer = self._inputs.tokenizer
+            # Training here puts nothing before a text, so only a model trained elsewhere expects that.
+            is_foreign = isinstance(self._inputs.source, HuggingFaceModel) and not self._run
+            opening = opening_of(tokenizer) if is_foreign else ()
+            self._prompts = Prompts(tokenizer, self.config.model.vocab_size, opening)
+        return self._prompts
+
+    def _continuations(self) -> Continuations:
+        prompts = self._get_prompts()
+        return Continuations(self._get_scorer(), prompts)
 
 
 def from_inputs(inputs: Inputs, kind: type[Estimator] = Estimator) -> Estimator:

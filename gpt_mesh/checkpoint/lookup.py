@@ -1,29 +1,38 @@
 """From a MODEL, or a run's folder, to the stored model that it means."""
 
+import os
+
 from gpt_mesh import files
-from gpt_mesh.checkpoint import gpt_neo, native
+from gpt_mesh.checkpoint import gpt_neo, hugging_face, native
 from gpt_mesh.checkpoint.source import DamagedError, Source
 from gpt_mesh.config import Config
 from gpt_mesh.errors import InputError
 from gpt_mesh.text.progress import note
 
 
-def open_model(model: str, config_file: str | None = None) -> Source:
-    """`config_file` describes a model whose folder does not."""
-    if source := gpt_neo.open_model(model, config_file):
+def open_model(model: str, config_file: str | None = None, fallback: Config | None = None) -> Source:
+    """`config_file` describes a model whose folder does not; failing that, `fallback` does."""
+    model = os.path.expanduser(model)
+    is_foreign = hugging_face.is_model(model) and not native.checkpoint_folders(model)
+    if not is_foreign and (source := gpt_neo.open_model(model, config_file, fallback)):
         return source
     if config_file:
         raise InputError(
             f"--config: {model} carries its own config. Drop the flag, and override keys as key=value."
         )
+    if is_foreign:
+        return hugging_face.open_model(model)
     if native.is_complete(model):
         return native.Checkpoint.open(model)
     if source := newest_in(model):
         return source
     if not files.exists(model):
         raise InputError(
-            f"{model}: no such model. Give a run's folder, such as runs/tiny, or a checkpoint in it."
+            f"{model}: no such model. Give a run's folder, such as runs/tiny, a checkpoint in it, "
+            "a Hugging Face folder, or hf:NAME for a model on the hub."
         )
+    if not files.is_dir(model):
+        raise InputError(f"{model}: is a file. Give the model's folder.")
     raise InputError(f"{model}: holds no complete checkpoint. Give a run's folder, or a checkpoint in it.")
 
 

@@ -14,6 +14,7 @@ from gpt_mesh.mesh.cluster import process_place
 
 if TYPE_CHECKING:
     from gpt_mesh.estimator import Estimator
+    from gpt_mesh.training.inputs import Inputs
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
@@ -60,12 +61,18 @@ def load_config(args: argparse.Namespace) -> Config:
     return Config.load(args.config, **overrides_of(args))
 
 
-def load_model(args: argparse.Namespace, **overrides: Any) -> "Estimator":
+def load_model(args: argparse.Namespace) -> "Estimator":
+    return estimator_of(open_model(args))
+
+
+def open_model(args: argparse.Namespace) -> "Inputs":
+    """Imports no TensorFlow, so that a mistake shows at once."""
     from gpt_mesh.training.inputs import Inputs
 
-    # Opened before TensorFlow is imported, so that a mistake shows at once.
-    inputs = Inputs.stored(args.model, args.config, overrides_of(args) | overrides)
+    return Inputs.stored(args.model, args.config, overrides_of(args))
 
+
+def estimator_of(inputs: "Inputs") -> "Estimator":
     from gpt_mesh.estimator import from_inputs
 
     return from_inputs(inputs)
@@ -85,6 +92,7 @@ def print_result(result: dict[str, Any], as_json: bool) -> None:
         }
         print(json.dumps(plain), flush=True)
         return
+    result = {key: value for key, value in result.items() if value is not None}
     width = max(map(len, result))
     for key, value in result.items():
         text = f"{value:.4f}" if isinstance(value, float) else f"{value:,}" if type(value) is int else value

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from gpt_mesh.cli import data, evaluate, inspect, plan, sample, train
+from gpt_mesh.cli import data, evaluate, export, inspect, plan, sample, train
 from gpt_mesh.errors import InputError, RunError
 
 _COMMANDS = {
@@ -21,6 +21,7 @@ _COMMANDS = {
     ),
     "inspect": ("Describe a dataset, a token file or a checkpoint.", inspect.add, inspect.run),
     "plan": ("Show what a run needs, and whether it fits.", plan.add, plan.run),
+    "export": ("Write a model for transformers or for plain TensorFlow.", export.add, export.run),
 }
 
 

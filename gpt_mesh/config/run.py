@@ -4,8 +4,10 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from gpt_mesh.config.declare import setting, show
+from gpt_mesh.config.declare import list_of, one_of, setting, show
 from gpt_mesh.errors import InputError
+
+BENCHMARKS = ("lambada", "hellaswag")
 
 
 def _datasets(key: str, value: Any) -> Any:
@@ -21,6 +23,16 @@ def _datasets(key: str, value: Any) -> Any:
         raise InputError(f"{key}: must be a path, a dataset id, or a list of them, not {show(value)}.")
 
     return entry(value, 0)
+
+
+def _eval_tasks(key: str, value: Any) -> tuple[str, ...]:
+    tasks: dict[str, str] = {}
+    for task in list_of(str)(key, value):
+        name, colon, path = task.partition(":")
+        if (name := one_of(key, name, BENCHMARKS)) in tasks:
+            raise InputError(f"{key}: names {name} twice. Keep one.")
+        tasks[name] = name + colon + path
+    return tuple(tasks.values())
 
 
 @dataclass(frozen=True)
@@ -52,7 +64,12 @@ class RunSettings:
     eval_batch_size: int | None = setting(
         None, "Sequences in an evaluation batch; when absent, the training batch, up to 16.", least=1
     )
-    eval_steps: int = setting(20, "Batches in an evaluation during training; 0 is no evaluation.", least=0)
+    eval_steps: int = setting(20, "Held-out batches in an evaluation during training; 0 is none.", least=0)
+    eval_tasks: tuple[str, ...] | None = setting(
+        None,
+        "Benchmarks in each evaluation: `lambada`, `lambada:FILE` or `hellaswag:FILE`.",
+        parse=_eval_tasks,
+    )
     predict_batch_size: int = setting(16, "The most samples that are generated at once.", least=1)
     iterations: int = setting(1, "On a TPU, steps in one call from the host (at most 100 are used).", least=1)
     steps_per_checkpoint: int = setting(
@@ -65,3 +82,10 @@ class RunSettings:
     keep_checkpoints: int = setting(
         3, "Newest checkpoints to keep, beside the best one; 0 keeps all.", least=0
     )
+
+    @property
+    def benchmarks(self) -> dict[str, str | None]:
+        """`eval_tasks`: each name, with its file if it has one."""
+        return {
+            name: path or None for name, _, path in (task.partition(":") for task in self.eval_tasks or ())
+        }

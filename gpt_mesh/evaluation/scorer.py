@@ -13,6 +13,8 @@ from gpt_mesh.model import Tokens, gpt
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.placement.model import document_starts, padded_length
 
+_SPARE_TOKENS = 1024
+
 
 class Scorer:
     """Every process passes the same sequences, and gets all results."""
@@ -43,8 +45,9 @@ class Scorer:
         }
         needed = -(-count // parts)
         # Padding a few rows is cheaper than tracing another program.
+        most = max(2 * needed, _SPARE_TOKENS // padded)
         traced = [
-            key[0] for key in self._programs if key[1:] == (padded, *feeds) and needed <= key[0] <= 2 * needed
+            key[0] for key in self._programs if key[1:] == (padded, *feeds) and needed <= key[0] <= most
         ]
         rows = min(traced) if traced else max(1, min(needed, self._tokens_at_once // padded))
         key = (rows, padded, *feeds)

@@ -1,5 +1,6 @@
 """From logits to the next token."""
 
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -30,29 +31,65 @@ class Rule:
             greedy, top_k, options.top_p not in (None, 1), options.entmax, options.repetition_penalty != 1
         )
 
+    def choose(
+        self, numbers: tf.Tensor, logits: tf.Tensor, seen: tf.Tensor, keys: tf.Tensor, positions: tf.Tensor
+    ) -> tf.Tensor:
+        """`logits` and `seen` are [rows, tokens]. A row's draw depends on its key and its position alone."""
+        temperature, top_p, penalty = tf.unstack(numbers)
+        logits = tf.cast(logits, tf.float32)
+        if self.penalizes:
+            logits = _penalized(logits, seen, penalty)
+        if self.greedy:
+            return tf.argmax(logits, 1, tf.int32)
+        logits = (logits - tf.reduce_max(logits, 1, keepdims=True)) / tf.maximum(temperature, 1e-20)
+        if self.top_k:
+            logits = _top(logits, self.top_k)
+        if self.entmax:
+            logits = _entmax(logits)
+        if self.top_p:
+            logits = _nucleus(logits, top_p)
+        return _draw(logits, keys, positions)
+
+
+class FedRule:
+    """For one program that takes all options when it is called: `top_k` is a fourth number."""
+
+    penalizes = True
+
+    def choose(
+        self, numbers: tf.Tensor, logits: tf.Tensor, seen: tf.Tensor, keys: tf.Tensor, positions: tf.Tensor
+    ) -> tf.Tensor:
+        temperature, top_p, penalty, top_k = tf.unstack(numbers)
+        every = _penalized(logits, seen, penalty)
+        limits = (top_k > 0) & (top_k < logits.shape[1])
+        kept = tf.cond(limits, lambda: _top(every, tf.cast(top_k, tf.int32)), lambda: every)
+
+        def following(greedy: bool, nucleus: bool) -> Callable[[], tf.Tensor]:
+            rule = Rule(greedy, top_k=None, top_p=nucleus, entmax=False, penalizes=False)
+            return lambda: rule.choose(numbers[:3], kept, seen, keys, positions)
+
+        index = tf.where(tf.equal(temperature, 0) | tf.equal(top_p, 0), 0, tf.where(top_p < 1, 1, 2))
+        return tf.switch_case(
+            index, [following(True, False), following(False, True), following(False, False)]
+        )
+
 
 def numbers_of(options: Options) -> list[float]:
     return [options.temperature, options.top_p or 1.0, options.repetition_penalty]
 
 
-def choose(
-    rule: Rule, numbers: tf.Tensor, logits: tf.Tensor, seen: tf.Tensor, keys: tf.Tensor, positions: tf.Tensor
-) -> tf.Tensor:
-    """`logits` and `seen` are [rows, tokens]. A row's draw depends on its key and its position alone."""
-    temperature, top_p, penalty = tf.unstack(numbers)
-    logits = tf.cast(logits, tf.float32)
-    if rule.penalizes:
-        logits = tf.where(seen, tf.where(logits > 0, logits / penalty, logits * penalty), logits)
-    if rule.greedy:
-        return tf.argmax(logits, 1, tf.int32)
-    logits = (logits - tf.reduce_max(logits, 1, keepdims=True)) / tf.maximum(temperature, 1e-20)
-    if rule.top_k:
-        logits = tf.where(logits >= tf.math.top_k(logits, rule.top_k).values[:, -1:], logits, _NEVER)
-    if rule.entmax:
-        logits = _entmax(logits)
-    if rule.top_p:
-        logits = _nucleus(logits, top_p)
-    return _draw(logits, keys, positions)
+def key_of(seed: int, index: int) -> tuple[int, ...]:
+    """A sample's key, as int32: both halves of the seed, and its place among the samples of its prompt."""
+    return (*struct.unpack("<ii", struct.pack("<q", seed)), index)
+
+
+def _penalized(logits: tf.Tensor, seen: tf.Tensor, penalty: tf.Tensor) -> tf.Tensor:
+    return tf.where(seen, tf.where(logits > 0, logits / penalty, logits * penalty), logits)
+
+
+def _top(logits: tf.Tensor, k: tf.Tensor | int) -> tf.Tensor:
+    least = tf.reduce_min(tf.math.top_k(logits, k).values, 1, keepdims=True)
+    return tf.where(logits >= least, logits, _NEVER)
 
 
 def _bisect(mass: Callable, target: tf.Tensor | float, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
@@ -85,5 +122,7 @@ def _entmax(logits: tf.Tensor) -> tf.Tensor:
 @fused
 def _draw(logits: tf.Tensor, keys: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
     """The Gumbel trick: rounding in one token's logit cannot shift the others' chances, as in a running sum."""
-    noise = random.uniform(keys[:, None], positions[:, None], tf.range(logits.shape[1]))
+    noise = random.uniform(
+        tf.constant(1), *tf.split(keys, 3, 1), positions[:, None], tf.range(logits.shape[1])
+    )
     return tf.argmax(logits - tf.math.log(-tf.math.log(noise)), 1, tf.int32)

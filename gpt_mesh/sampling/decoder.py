@@ -13,7 +13,7 @@ from gpt_mesh.model import Tokens, gpt
 from gpt_mesh.ops.graph import Read
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.sampling.cache import EmptyCache, FedCache
-from gpt_mesh.sampling.choose import Rule, choose
+from gpt_mesh.sampling.choose import FedRule, Rule
 
 STEPS_PER_CALL = 32
 
@@ -23,7 +23,7 @@ class Decoder:
     """Both programs return the new tokens [all rows, steps], and the device's state for `extend`."""
 
     model: PlacedModel
-    rule: Rule
+    rule: Rule | FedRule
     n_tokens: int  # Ids from here on are never drawn.
     cache_length: int
 
@@ -88,7 +88,7 @@ class Decoder:
         logits = device.sum(tf.matmul(hidden, table, transpose_b=True), device.layout.axes_of("embd"))
         logits = logits if bias is None else tf.cast(logits, tf.float32) + bias
         logits = device.gather(logits, device.layout.axes_of("vocab"), 1)[:, : self.n_tokens]
-        token = choose(self.rule, state["numbers"], logits, state["seen"], state["keys"], state["totals"])
+        token = self.rule.choose(state["numbers"], logits, state["seen"], state["keys"], state["totals"])
         seen = (
             state["seen"] | tf.equal(tf.range(self.n_tokens), token[:, None])
             if self.rule.penalizes

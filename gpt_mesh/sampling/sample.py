@@ -12,7 +12,7 @@ from gpt_mesh.text import Tokenizer
 class Sample:
     prompt: str
     prompt_ids: list[int]
-    key: int
+    key: tuple[int, ...]
     tokenizer: Tokenizer
     options: Options
     ids: list[int] = field(default_factory=list)

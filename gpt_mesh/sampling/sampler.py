@@ -5,16 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from gpt_mesh.errors import InputError
 from gpt_mesh.mesh.programs import Program
-from gpt_mesh.ops.random import key_of
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.placement.model import padded_length
-from gpt_mesh.sampling.choose import Rule, numbers_of
+from gpt_mesh.sampling.choose import Rule, key_of, numbers_of
 from gpt_mesh.sampling.decoder import STEPS_PER_CALL, Decoder
 from gpt_mesh.sampling.options import Options
+from gpt_mesh.sampling.prompts import Prompts
 from gpt_mesh.sampling.sample import Sample
-from gpt_mesh.text import Tokenizer
 from gpt_mesh.text.progress import note
 
 _STREAMED_STEPS = 4
@@ -26,16 +24,16 @@ Listener = Callable[[int, str], None]
 class Sampler:
     """Every process passes the same prompts, and gets all results."""
 
-    def __init__(self, model: PlacedModel, tokenizer: Tokenizer, batch_size: int) -> None:
-        self._model, self._tokenizer, self._batch_size = model, tokenizer, batch_size
-        self._n_tokens = min(tokenizer.n_vocab, model.settings.vocab_size)
+    def __init__(self, model: PlacedModel, prompts: Prompts, batch_size: int) -> None:
+        self._model, self._prompts, self._batch_size = model, prompts, batch_size
+        self._n_tokens = min(prompts.tokenizer.n_vocab, model.settings.vocab_size)
         self._programs: dict[tuple, Program] = {}
 
     def generate(
         self, prompts: Sequence[str], options: Options, listener: Listener | None = None
     ) -> list[dict[str, Any]]:
         samples = [
-            Sample(prompt, ids, key_of(options.seed, index), self._tokenizer, options)
+            Sample(prompt, ids, key_of(options.seed or 0, index), self._prompts.tokenizer, options)
             for prompt, ids in zip(prompts, map(self._encoded, prompts), strict=True)
             for index in range(options.num_samples)
         ]
@@ -51,14 +49,7 @@ class Sampler:
         return [sample.result() for sample in samples]
 
     def _encoded(self, prompt: str) -> list[int]:
-        if not isinstance(prompt, str):
-            raise InputError(f"A prompt must be a string, not {type(prompt).__name__}.")
-        ids, settings = self._tokenizer.encode(prompt) or [self._tokenizer.eos_id], self._model.settings
-        if max(ids) >= settings.vocab_size:
-            raise InputError(
-                f"The prompt has the token {max(ids)}, but the model has {settings.vocab_size} ids. "
-                f"Is {self._tokenizer.name} its tokenizer? If not, set tokenizer."
-            )
+        ids, settings = self._prompts.encode(prompt), self._model.settings
         if len(ids) > settings.n_ctx:
             note(
                 f"The prompt has {len(ids):,} tokens and the context {settings.n_ctx:,}, so only its end is used."

@@ -35,15 +35,29 @@ class Evaluate(Periodic):
         metrics["eval_loss"] = self._progress.eval_loss = result["loss"]
 
 
+class Benchmark(Periodic):
+    def __init__(self, every: int, last_step: int, task: str) -> None:
+        super().__init__(every, last_step)
+        self._task = task
+
+    def act(self, metrics: dict[str, Any]) -> None:
+        result = self.estimator.evaluate(task=self._task)
+        for key in "accuracy", "accuracy_norm", "loss":
+            if key in result:
+                metrics[f"eval_{self._task}_{key}"] = result[key]
+
+
 def evaluations(
     inputs: Inputs, every: int, last_step: int, progress: Progress, say: Callable[[str], None]
 ) -> list[Hook]:
     run = inputs.config.run
+    # Tasks that were asked for are never left out: with no interval they run at the last step.
+    chosen: list[Hook] = [Benchmark(every or last_step, last_step, task) for task in run.benchmarks]
     if run.eval_steps and inputs.has_data and inputs.corpus.has_held_out:
-        return [Evaluate(every, last_step, progress)]
-    if run.eval_steps and run.steps_per_eval:
+        return [Evaluate(every, last_step, progress), *chosen]
+    if run.eval_steps and run.steps_per_eval and not chosen:
         say("There is no held-out data, so steps_per_eval has nothing to evaluate. Set eval_datasets.")
-    return []
+    return chosen
 
 
 class Sample(Periodic):

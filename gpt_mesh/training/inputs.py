@@ -1,16 +1,22 @@
 """A config with all that it refers to: the stored model that it starts from, its data and its tokenizer."""
 
+import contextlib
+import dataclasses
 import functools
 import os
 from typing import Any
 
 from gpt_mesh import files
 from gpt_mesh.checkpoint import lookup
+from gpt_mesh.checkpoint.hugging_face import HuggingFaceModel
 from gpt_mesh.checkpoint.source import Source
 from gpt_mesh.config import Config
 from gpt_mesh.data import Corpus, open_corpus
 from gpt_mesh.errors import InputError
+from gpt_mesh.evaluation.items import read_items
 from gpt_mesh.text import Tokenizer, load_tokenizer
+from gpt_mesh.text.progress import note
+from gpt_mesh.text.tokenizer_loading import GPT2_EOS_ID
 from gpt_mesh.training import start
 
 
@@ -33,14 +39,23 @@ class Inputs:
     @classmethod
     def fresh(cls, config: Config, origin: Source | None = None) -> "Inputs":
         """Whatever `model_path` holds."""
-        source = (origin or lookup.open_model(config.run.init_from)) if config.run.init_from else None
-        return cls(start.with_shape_of(config, source) if source else config, source, False)
+        if not config.run.init_from:
+            return cls(config, None, False)
+        source = origin or lookup.open_model(config.run.init_from, fallback=config)
+        shaped = start.with_shape_of(config, source)
+        if config.given.get("n_ctx", 0) > shaped.model.n_ctx:
+            note(
+                f"{source.path} has {shaped.model.n_ctx} positions, so n_ctx is that and not {config.model.n_ctx}."
+            )
+        return cls(shaped, source, False)
 
     @classmethod
     def stored(cls, model: str, config_file: str | None, overrides: dict[str, Any]) -> "Inputs":
         """A MODEL. Training a run's folder resumes it; training anything else starts a run from it."""
         model = os.path.expanduser(model)
         source = lookup.open_model(model, config_file)
+        if overrides.get("tokenizer"):
+            source = dataclasses.replace(source, tokenizer=str(overrides["tokenizer"]))
         is_run = source.path.startswith(files.join(model, "")) and source.path.rstrip("/") != model.rstrip(
             "/"
         )
@@ -61,6 +76,8 @@ class Inputs:
         return Inputs.of(self._config, None if self.resumes else self.source)
 
     def check_trainable(self, has_input_fn: bool) -> None:
+        for task, path in self._config.run.benchmarks.items():
+            read_items(task, path)
         if has_input_fn:
             return
         if not self._config.data.datasets:
@@ -71,6 +88,15 @@ class Inputs:
         stored = self.source.progress.data_fingerprint if self.source and self.resumes else None
         if stored not in (None, fingerprint) and self._config.run.model_path is None:
             raise start.another_run(self._config, "holds a run on other data")
+
+    def held_out(self, data: str | None) -> Corpus:
+        """The corpus whose held-out part is `data`, or else the run's own."""
+        if data is None:
+            if not (self.has_data and self.corpus.has_held_out):
+                raise InputError("There is no held-out data. Give some with --data or eval_datasets.")
+            return self.corpus
+        # Without a stored model, it is the training data that says which tokenizer this is.
+        return self._open(None if self.source else self._config.data.datasets, data)
 
     @functools.cached_property
     def config(self) -> Config:
@@ -84,16 +110,7 @@ class Inputs:
 
     @functools.cached_property
     def corpus(self) -> Corpus:
-        data = self._config.data
-        return open_corpus(
-            data.datasets,
-            data.eval_datasets,
-            tokenizer=self.source.tokenizer if self.source else None,
-            default_tokenizer=data.tokenizer or "gpt2",
-            n_ctx=self._config.model.n_ctx,
-            seed=self._config.run.seed,
-            shuffle=data.shuffle,
-        )
+        return self._open(self._config.data.datasets, self._config.data.eval_datasets)
 
     @functools.cached_property
     def known_tokenizer(self) -> Tokenizer | None:
@@ -106,8 +123,36 @@ class Inputs:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return self.known_tokenizer or load_tokenizer("gpt2")
+        return self.known_tokenizer or load_tokenizer(self._assumed_tokenizer)
+
+    @functools.cached_property
+    def likely_tokenizer(self) -> Tokenizer | None:
+        """For work that can do without one: GPT-2's is assumed only where its size fits."""
+        if self.known_tokenizer is None and 0 < self.config.model.vocab_size - GPT2_EOS_ID <= 1024:
+            with contextlib.suppress(InputError):
+                return load_tokenizer("gpt2")
+        return self.known_tokenizer
 
     @property
     def masking_eos_id(self) -> int | None:
         return self.tokenizer.eos_id if self._config.data.mask_documents else None
+
+    @functools.cached_property
+    def _assumed_tokenizer(self) -> str:
+        if isinstance(self.source, HuggingFaceModel) and not self.source.tokenizer:
+            note(
+                f"{self.source.path} holds no tokenizer.json, so GPT-2's is assumed. For another, set tokenizer."
+            )
+        return "gpt2"
+
+    def _open(self, datasets: Any, eval_datasets: Any) -> Corpus:
+        data = self._config.data
+        return open_corpus(
+            datasets,
+            eval_datasets,
+            tokenizer=self.source.tokenizer if self.source else None,
+            default_tokenizer=data.tokenizer or self._assumed_tokenizer,
+            n_ctx=self._config.model.n_ctx,
+            seed=self._config.run.seed,
+            shuffle=data.shuffle,
+        )

@@ -9,6 +9,7 @@ from gpt_mesh.checkpoint.source import Source
 from gpt_mesh.config import Config
 from gpt_mesh.config.config import FIELDS
 from gpt_mesh.config.declare import show
+from gpt_mesh.config.model import ARCHITECTURES
 from gpt_mesh.errors import InputError
 
 _STRUCTURAL = [key for key, field in FIELDS.items() if field.metadata["structural"]]
@@ -36,7 +37,10 @@ def stored_config(source: Source, overrides: dict[str, Any]) -> Config:
 def with_shape_of(config: Config, source: Source) -> Config:
     """For `init_from`: the stored model's shape replaces the config's, and `n_ctx` may be shorter."""
     stored = Config(source.settings).model
-    kept = {key: value for key, value in config.given.items() if key not in _STRUCTURAL}
+    # A config that names an architecture keeps that one's optimizer and objective.
+    defaults = ARCHITECTURES[config.model.architecture] | ARCHITECTURES[stored.architecture]
+    given = {key: config[key] for key in defaults if "architecture" in config.given} | config.given
+    kept = {key: value for key, value in given.items() if key not in _STRUCTURAL}
     n_ctx = min(config.given.get("n_ctx", stored.positions), stored.positions)
     config = Config(kept | stored.structure() | {"n_ctx": n_ctx}, config.name)
     config.check_sizes()

@@ -1,0 +1,174 @@
+"""A SavedModel that plain TensorFlow loads: logits and generation, in float32, for any batch and length.
+
+The model's graph has fixed shapes, so it is traced for one row at a few lengths, and loops do the rest.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from gpt_mesh import ops
+from gpt_mesh.config.layout import Layout
+from gpt_mesh.export import output
+from gpt_mesh.export.weights import Exported
+from gpt_mesh.mesh import forms
+from gpt_mesh.mesh.collectives import XlaCollectives
+from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.programs import Devices, Mesh
+from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.model import Tokens, gpt, parameters_of
+from gpt_mesh.placement import PlacedModel
+from gpt_mesh.sampling.choose import FedRule
+from gpt_mesh.sampling.decoder import STEPS_PER_CALL, Decoder
+from gpt_mesh.sampling.options import Options
+
+_IDS = tf.TensorSpec([None, None], tf.int32, "ids")
+_OPTIONS = {
+    "max_new_tokens": tf.int32,
+    "temperature": tf.float32,
+    "top_k": tf.int32,
+    "top_p": tf.float32,
+    "repetition_penalty": tf.float32,
+    "seed": tf.int64,
+}
+_SHORTEST = 64
+
+
+def write(model: Exported, folder: str) -> None:
+    if not model.writes:
+        for name, parameter in parameters_of(model.settings).items():
+            model.read(name, parameter.shape)
+        return
+    served, module = _Served(model), tf.Module()
+    options = [tf.TensorSpec([], dtype, name) for name, dtype in _OPTIONS.items()]
+    module.weights = served.weights
+    module.logits = tf.function(served.logits, input_signature=[_IDS], autograph=False)
+    module.generate = tf.function(served.generate, input_signature=[_IDS, *options], autograph=False)
+    named = tf.function(lambda ids: {"logits": module.logits(ids)}, input_signature=[_IDS], autograph=False)
+    with output.staged(folder, "saved_model") as staging:
+        try:
+            tf.saved_model.save(
+                module,
+                staging,
+                {"serving_default": named, "generate": module.generate},
+                tf.saved_model.SaveOptions(experimental_custom_gradients=False),
+            )
+        except tf.errors.OpError as error:
+            raise OSError(error.message) from None
+        if model.tokenizer:
+            model.tokenizer.save(staging)
+
+
+class _Served:
+    def __init__(self, exported: Exported) -> None:
+        settings, tokenizer = exported.settings, exported.tokenizer
+        mesh = Mesh(Devices("CPU", {0: "CPU:0"}, 1, forms.Form.NOTHING), Layout())
+        self._model = model = PlacedModel(settings, mesh, "none", "float32")
+        for name, variable in model.weights.items():
+            variable.load(exported.read(name, variable.sharding.shape).__getitem__)
+        self.weights = {name: variable.slices[0] for name, variable in model.weights.items()}
+        self._n_ctx, self._n_vocab = settings.n_ctx, settings.vocab_size
+        self._eos_id = tokenizer.eos_id if tokenizer else -1
+        self._n_tokens = min(tokenizer.n_vocab, self._n_vocab) if tokenizer else self._n_vocab
+        self._decoder = Decoder(model, FedRule(), self._n_tokens, self._n_ctx)
+        self._widths = [_SHORTEST * 4**i for i in range(16) if _SHORTEST * 4**i < self._n_ctx] + [self._n_ctx]
+
+    def logits(self, ids: tf.Tensor) -> tf.Tensor:
+        checks = [
+            tf.debugging.assert_less_equal(tf.shape(ids)[1], self._n_ctx, "ids: longer than the context."),
+            tf.debugging.assert_non_negative(ids, "ids: must not be negative."),
+            tf.debugging.assert_less(ids, self._n_vocab, "ids: past the vocabulary."),
+        ]
+
+        def of_row(row: tf.Tensor) -> tf.Tensor:
+            logits = self._at_fixed_width(row, self._forward)[0, : tf.size(row), : self._n_vocab]
+            return tf.ensure_shape(logits, [None, self._n_vocab])
+
+        with forms.tracing(forms.Form.NOTHING), tf.control_dependencies(checks):
+            return tf.map_fn(of_row, tf.identity(ids), fn_output_signature=tf.float32, parallel_iterations=1)
+
+    def generate(
+        self,
+        ids: tf.Tensor,
+        max_new_tokens: Any = Options.max_new_tokens,
+        temperature: Any = 1.0,
+        top_k: Any = 0,
+        top_p: Any = 1.0,
+        repetition_penalty: Any = 1.0,
+        seed: Any = 0,
+    ) -> dict[str, tf.Tensor]:
+        """Rows of prompts and of continuations are both filled up with -1."""
+        numbers = tf.stack([temperature, top_p, repetition_penalty, tf.cast(top_k, tf.float32)])
+        checks = [
+            tf.debugging.assert_less(ids, self._n_vocab, "ids: past the vocabulary."),
+            tf.debugging.assert_non_negative(numbers, "The options must not be negative."),
+            tf.debugging.assert_positive(repetition_penalty, "repetition_penalty: must be above 0."),
+        ]
+        keys = tf.concat([tf.bitcast(seed, tf.int32), [0]], 0)[None]
+
+        def of_row(row: tf.Tensor) -> tf.Tensor:
+            prompt = tf.boolean_mask(row, row >= 0)
+            prompt = tf.cond(tf.size(prompt) > 0, lambda: prompt, lambda: tf.constant([max(self._eos_id, 0)]))
+            new = self._continued(prompt, max_new_tokens, {"numbers": numbers, "keys": keys})
+            before_end = tf.cumsum(tf.cast(tf.equal(new, self._eos_id), tf.int32)) < 1
+            return tf.pad(
+                tf.where(before_end, new, -1), [(0, max_new_tokens - tf.size(new))], constant_values=-1
+            )
+
+        with forms.tracing(forms.Form.NOTHING), tf.control_dependencies(checks):
+            new = tf.map_fn(of_row, tf.identity(ids), parallel_iterations=1, infer_shape=False)
+        new = tf.ensure_shape(new, [None, None])
+        return {"ids": new, "lengths": tf.reduce_sum(tf.cast(new >= 0, tf.int32), 1)}
+
+    def _continued(self, prompt: tf.Tensor, count: tf.Tensor, fixed: dict[str, tf.Tensor]) -> tf.Tensor:
+        """The sampler's two loops: the outer one reads the text afresh whenever the cache is full."""
+
+        def goes_on(new: tf.Tensor) -> tf.Tensor:
+            return (tf.size(new) < count) & tf.reduce_all(tf.not_equal(new, self._eos_id))
+
+        def room(new: tf.Tensor) -> tf.Tensor:
+            return self._n_ctx + 1 - tf.size(prompt) - tf.size(new)
+
+        def extend(new: tf.Tensor, state: dict) -> tuple:
+            steps = tf.reduce_min([STEPS_PER_CALL, room(new), count - tf.size(new)])
+            drawn, state = self._decoder.extend(_device(), self.weights, {"state": state, "steps": steps})
+            return tf.concat([new, drawn[0, :steps]], 0), state
+
+        def start(new: tf.Tensor) -> list[tf.Tensor]:
+            text = tf.concat([prompt, new], 0)
+            window = text[-self._n_ctx :]
+            seen = (
+                tf.scatter_nd(text[:, None], tf.ones_like(text), [self._n_vocab])[None, : self._n_tokens] > 0
+            )
+            inputs = fixed | {"lengths": tf.size(window)[None], "totals": tf.size(text)[None], "seen": seen}
+            drawn, state = self._at_fixed_width(
+                window, lambda ids: self._decoder.start(_device(), self.weights, inputs | {"ids": ids})
+            )
+            return tf.while_loop(
+                lambda new, _: goes_on(new) & (room(new) > 0),
+                extend,
+                [tf.concat([new, drawn[0]], 0), state],
+                [tf.TensorShape([None]), tf.nest.map_structure(lambda x: x.shape, state)],
+            )[:1]
+
+        return tf.while_loop(goes_on, start, [tf.zeros([0], tf.int32)], [tf.TensorShape([None])])[0]
+
+    def _at_fixed_width(self, row: tf.Tensor, function: Callable[[tf.Tensor], Any]) -> Any:
+        def padded_to(width: int) -> Any:
+            return function(tf.reshape(tf.pad(row, [(0, width - tf.size(row))]), [1, width]))
+
+        index = tf.reduce_sum(tf.cast(tf.size(row) > tf.constant(self._widths), tf.int32))
+        return tf.switch_case(index, [functools.partial(padded_to, width) for width in self._widths])
+
+    def _forward(self, ids: tf.Tensor) -> tf.Tensor:
+        model, graph, device = self._model, self._model.graph(), _device()
+        dims = [mtf.Dimension("batch", 1), mtf.Dimension("sequence", ids.shape[1])]
+        tokens = Tokens(graph.input("ids", dims, tf.int32), graph.input("positions", dims, tf.int32))
+        head, _ = gpt(graph, model.settings, tokens, model.dtype)
+        feeds = {"ids": ids, "positions": tf.range(ids.shape[1])[None]}
+        return graph.lower(device, feeds, model.reader(device, self.weights), [ops.logits(head)])[0]
+
+
+def _device() -> Device:
+    """The only one, so it never calls a collective."""
+    return Device(Layout(), tf.constant(0), XlaCollectives(Layout()))

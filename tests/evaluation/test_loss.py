@@ -1,0 +1,112 @@
+"""Held-out loss, against the PyTorch reference reading the same windows."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from reference import Reference
+from support import TWO_BY_TWO, metrics_of, perturbed, random_ids, small, trained, weights_of
+
+from gpt_mesh import Estimator, InputError
+from gpt_mesh.mesh.shim import tf
+from gpt_mesh.text import load_tokenizer
+
+TEXT = "Größe zählt: 五 bytes are not five letters. " * 3 + "The end"
+
+
+def expected_losses(estimator, ids, stride=16):
+    """Token by token, each in the first window that holds it."""
+    reference, losses = Reference(estimator.config, weights_of(estimator)), {}
+    starts = range(0, len(ids) - 1, stride)
+    logs = torch.log_softmax(reference.logits([(ids[start:] + [0] * 16)[:16] for start in starts]), -1)
+    for start, window in zip(starts, logs.detach().numpy(), strict=True):
+        for target, row in zip(range(start + 1, len(ids)), window, strict=False):
+            losses.setdefault(target, -row[ids[target]])
+    return np.array(list(losses.values()))
+
+
+@pytest.fixture
+def text():
+    Path("text.txt").write_text(TEXT, "utf-8")
+    return "text.txt"
+
+
+@pytest.mark.parametrize(
+    "settings", [{"eval_batch_size": 1}, {"eval_batch_size": 4}, {"eval_batch_size": 7, **TWO_BY_TWO}]
+)
+def test_every_token_counts_once_at_any_batch_size(text, settings):
+    estimator = perturbed(Estimator(small(eval_datasets=text, **settings)))
+    losses, result = expected_losses(estimator, [*TEXT.encode(), 256]), estimator.evaluate()
+    assert (result["task"], result["tokens"]) == ("loss", len(TEXT.encode()))
+    assert result["loss"] == pytest.approx(losses.mean(), abs=1e-5)
+    assert result["perplexity"] == pytest.approx(math.exp(losses.mean()), rel=1e-5)
+    assert result["protocol"] == "disjoint windows of 16 tokens"
+
+
+def test_a_sliding_window_scores_each_token_once_with_more_context(text):
+    estimator = perturbed(Estimator(small()))
+    for stride in 1, 5, 16:
+        losses = expected_losses(estimator, [*TEXT.encode(), 256], stride)
+        result = estimator.evaluate(data=text, stride=stride)
+        assert (result["tokens"], result["loss"]) == (len(losses), pytest.approx(losses.mean(), abs=1e-5))
+    result = estimator.evaluate(data=text, stride=5, limit=3)
+    assert result["loss"] == pytest.approx(
+        expected_losses(estimator, list(TEXT.encode())[:27], 5).mean(), abs=1e-5
+    )
+    assert "slide by 5" in result["protocol"]
+
+
+def test_bits_per_byte_counts_the_real_bytes_of_the_scored_tokens(text):
+    estimator = Estimator(small(tokenizer="gpt2", n_vocab=None, n_layer=1))
+    result = estimator.evaluate(data=text)
+    assert result["tokens"] == len(load_tokenizer("gpt2").encode(TEXT)) < len(TEXT)
+    scored_bytes = len(TEXT.encode()) - len("Gr")  # Nothing predicts the first token.
+    assert result["bits_per_byte"] == pytest.approx(
+        result["loss"] * result["tokens"] / math.log(2) / scored_bytes
+    )
+
+
+def test_an_input_fn_is_scored_whole_or_for_some_steps_even_without_a_tokenizer():
+    estimator, ids = perturbed(Estimator(small(tokenizer=None))), random_ids(6, 17)
+    losses = np.array([expected_losses(estimator, row.tolist()) for row in ids])
+    for steps, rows in (None, 6), (1, 4):
+        result = estimator.evaluate(lambda _: tf.data.Dataset.from_tensor_slices(ids), steps)
+        assert (result["tokens"], result["bits_per_byte"]) == (rows * 16, None)
+        assert result["loss"] == pytest.approx(losses[:rows].mean(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ({}, "no held-out data"),
+        ({"task": "lambda"}, 'Did you mean "lambada"'),
+        ({"data": "text.txt", "stride": 17}, "stride: 17 would skip tokens"),
+        ({"data": "text.txt", "limit": 0}, "limit: must be at least 1"),
+        ({"task": "lambada", "stride": 4}, "stride: applies to the task loss"),
+        ({"task": "hellaswag"}, "hellaswag_val.jsonl with --data"),
+    ],
+)
+def test_a_request_that_makes_no_sense_is_refused(text, asked, message):
+    with pytest.raises(InputError, match=message):
+        Estimator(small()).evaluate(**asked)
+
+
+def test_fine_tuning_on_pairs_learns_the_completions_alone_with_a_fresh_schedule():
+    base = trained(train_steps=5)
+    pairs = {"ab?": "yes", "cd?": "no"}
+    lines = [json.dumps({"prompt": prompt, "completion": answer}) for prompt, answer in pairs.items()]
+    Path("pairs.jsonl").write_text("\n".join(lines * 20))
+    Path("one.jsonl").write_text(lines[0])
+    result = base.evaluate(data="one.jsonl")
+    losses = expected_losses(base, [256, *b"ab?yes", 256])[-4:]
+    assert (result["tokens"], result["loss"]) == (4, pytest.approx(losses.mean(), abs=1e-5))
+
+    config = small(init_from=base.config.model_path, datasets="pairs.jsonl", train_steps=100, warmup_steps=10)
+    tuned = Estimator(config).train()
+    assert metrics_of(tuned, "step").tolist() == list(range(1, 101))
+    assert metrics_of(tuned, "lr")[0] == pytest.approx(0.01 / 10, rel=0.01)
+    answers = Estimator.load(config.model_path).predict(list(pairs), temperature=0)
+    assert [answer["text"] for answer in answers] == list(pairs.values())
