@@ -1,0 +1,47 @@
+"""A trace of chosen steps, for TensorBoard's profile tab."""
+
+import contextlib
+from typing import Any
+
+from gpt_mesh import files, runtime
+from gpt_mesh.hook import Hook
+from gpt_mesh.mesh.shim import tf
+from gpt_mesh.text.progress import note
+
+
+class Profile(Hook):
+    def __init__(self, folder: str, step: int, first: int, last: int) -> None:
+        self._folder, self._step, self._first, self._last = folder, step, first, last
+        self._since: int | None = None
+
+    def begin(self, estimator: Any) -> None:
+        if self._step >= self._last:
+            note(f"profile_steps: step {self._last} is past, so nothing is recorded. Choose a later one.")
+        self.after_step({"step": self._step})
+
+    def after_step(self, metrics: dict[str, Any]) -> None:
+        self._step = metrics["step"]
+        if self._since is None and self._first <= self._step + 1 <= self._last:
+            with runtime.muted_stderr():
+                with contextlib.suppress(tf.errors.UnavailableError):
+                    tf.profiler.experimental.stop(save=False)  # That of a run which failed in this process.
+                tf.profiler.experimental.start(self._folder)
+            self._since = self._step + 1
+        elif self._step >= self._last:
+            self._stop()
+
+    def end(self) -> None:
+        if self._step < self._first:
+            note(f"profile_steps: the run ended before step {self._first}, so nothing was recorded.")
+        self._stop()
+
+    def _stop(self) -> None:
+        if self._since is None:
+            return
+        has_steps = self._step >= self._since
+        with runtime.muted_stderr():
+            tf.profiler.experimental.stop(save=has_steps)
+        if has_steps:
+            where = files.join(self._folder, "plugins", "profile")
+            note(f"The profile of steps {self._since} to {self._step} is in {where}.")
+        self._since = None
