@@ -1,6 +1,7 @@
 """The `gpt-mesh` command: its subcommands, and how errors reach the user."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -36,6 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def guarded(action: Callable[[], None]) -> int:
     """The exit status: 0 done, 2 bad input, 1 anything else."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A sample may hold what the terminal cannot show.
     try:
         action()
         sys.stdout.flush()

@@ -2,12 +2,14 @@
 
 import argparse
 import dataclasses
+import os
 import sys
 from typing import Any
 
 from gpt_mesh import files
 from gpt_mesh.cli import arguments
 from gpt_mesh.errors import InputError
+from gpt_mesh.mesh.cluster import process_place
 from gpt_mesh.sampling.options import Options
 
 _TYPES = {"max_new_tokens": int, "num_samples": int, "top_k": int, "seed": int}
@@ -18,7 +20,13 @@ def add(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prompt", metavar="TEXT", action="append", default=[], help="text to continue; may be repeated"
     )
-    parser.add_argument("--prompt-file", metavar="F", help="a file whose whole text is one prompt")
+    parser.add_argument(
+        "--prompt-file",
+        metavar="F",
+        action="append",
+        default=[],
+        help="a file whose whole text is one prompt",
+    )
     parser.add_argument(
         "--interactive", action="store_true", help="read prompts from the keyboard, a line each"
     )
@@ -43,15 +51,15 @@ def add(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     options = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
     count = Options.of(options).num_samples
-    prompts = args.prompt + ([read_prompt(args.prompt_file)] if args.prompt_file else [])
+    prompts = args.prompt + [read_prompt(path) for path in args.prompt_file]
+    if args.interactive and process_place()[1] > 1:
+        raise InputError("--interactive: the other processes would not get the prompts. Use --prompt.")
     estimator = arguments.load_model(args)
 
     def answer(prompts: list[str]) -> None:
         # Samples of one batch grow together, so only a lone one can be printed as it grows.
-        if len(prompts) * count == 1 and not args.json and arguments.prints_results():
-            print(prompts[0], end="", flush=True)
-            estimator.predict(prompts, on_text=lambda _, text: print(text, end="", flush=True), **options)
-            print()
+        if len(prompts) * count == 1 and not args.json:
+            _stream(estimator, prompts[0], options)
             return
         for index, result in enumerate(estimator.predict(prompts, **options)):
             if args.json:
@@ -68,13 +76,31 @@ def run(args: argparse.Namespace) -> None:
         answer([line.rstrip("\r\n")])
 
 
+def _stream(estimator: Any, prompt: str, options: dict[str, Any]) -> None:
+    """Every process streams, since all must draw the same number of tokens at a time."""
+    unprinted = [prompt]  # It waits for the first text, so that no note or error lands in the middle of it.
+
+    def show(_: int, text: str) -> None:
+        if arguments.prints_results():
+            print(*unprinted, text, sep="", end="", flush=True)
+        unprinted.clear()
+
+    estimator.predict([prompt], on_text=show, **options)
+    show(0, "\n")
+
+
 def read_prompt(path: str) -> str:
     from gpt_mesh.text.decoding import decode, without_crlf
-    from gpt_mesh.text.reading import Reading, ReadOptions
+    from gpt_mesh.text.reading import BrokenInput, Reading, invalid_at
 
-    reading = Reading(ReadOptions())
+    reading = Reading()
     try:
-        with files.open_file(path) as file:
-            return "".join(without_crlf(decode(file, path, reading), path, reading))
+        with files.open_file(os.path.expanduser(path)) as file:
+            text = "".join(without_crlf(decode(file, path, reading), path, reading))
     except OSError as error:
         raise InputError(f"{path}: the prompt file cannot be read ({error.strerror or error}).") from None
+    except BrokenInput:
+        text = None
+    if text is None or invalid_at(text) is not None:
+        raise InputError(f"{path}: the prompt file is not text in a known encoding. Save it as UTF-8.")
+    return text
