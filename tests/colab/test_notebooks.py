@@ -1,0 +1,66 @@
+"""Both notebooks, top to bottom in a kernel, with only their first cell's settings made small."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from jupyter_client import AsyncKernelManager
+from nbclient import NotebookClient
+from support import ROOT, metrics_of
+
+SMALL = {
+    "n_layer": 1,
+    "n_embd": 32,
+    "n_ctx": 16,
+    "train_batch_size": 4,
+    "train_steps": 8,
+    "precision": "float32",
+}
+
+
+def execute(name, **settings):
+    """Returns all that the notebook printed, and its pictures."""
+    notebook = nbformat.read(ROOT / "colab" / name, as_version=4)
+    nbformat.validate(notebook)
+    (cell,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
+    cell.source += f"\nSETTINGS |= {settings.pop('SETTINGS')!r}\nglobals().update({settings!r})"
+    kernel = AsyncKernelManager(kernel_name="python3", ip="127.0.0.1")
+    NotebookClient(notebook, km=kernel, timeout=900, startup_timeout=300).execute(cleanup_kc=True)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    pictures = [
+        output.data["image/svg+xml"] for output in outputs if "image/svg+xml" in output.get("data", {})
+    ]
+    return "".join(output.get("text", "") for output in outputs), pictures
+
+
+@pytest.fixture(autouse=True)
+def kernel_environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    for name in "IPYTHONDIR", "JUPYTER_DATA_DIR":
+        monkeypatch.setenv(name, str(tmp_path / name))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+def test_one_notebook_goes_from_text_to_an_export_and_the_other_fine_tunes_that():
+    printed, (picture,) = execute("train.ipynb", VOCAB_SIZE=300, NEW_TOKENS=4, PROMPT="Once", SETTINGS=SMALL)
+    home = Path("gpt-mesh-runs/my-gpt")
+    losses = metrics_of(home / "run", "loss")
+    assert list(home.glob("data/*.tfrecords")) and re.search(r"fits +yes", printed)
+    assert len(losses) == 8 and f"training loss {losses[-1]:.4f}" in picture and printed.count("Once") == 2
+    assert json.loads((home / "export/config.json").read_text())["vocab_size"] == 300
+
+    Path("mine.txt").write_text("To be, or not to be, that is the question.\n" * 300)
+    settings = {key: SMALL[key] for key in ("n_ctx", "train_batch_size", "train_steps", "precision")}
+    printed, (picture,) = execute(
+        "finetune.ipynb",
+        MODEL=str(home / "export"),
+        TEXT="mine.txt",
+        NEW_TOKENS=4,
+        SETTINGS=settings | {"lr": 0.01},
+    )
+    before, after = map(float, re.findall(r"held-out loss (\S+) -> (\S+)", printed)[0])
+    assert after < before - 0.3 and "held-out loss" in picture
+    assert Path("gpt-mesh-runs/my-finetune/export/model.safetensors").exists()
