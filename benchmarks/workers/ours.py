@@ -1,0 +1,63 @@
+"""gpt-mesh through its public interface: the real loop, with its data and its logging."""
+
+import time
+from typing import Any
+
+from protocol import CASE, report, serve, wait_for_round
+
+from gpt_mesh import Config, Estimator, Hook
+
+
+class Rounds(Hook):
+    def __init__(self) -> None:
+        self._started = 0.0
+
+    def after_step(self, metrics: dict[str, Any]) -> None:
+        timed = metrics["step"] - CASE.warm_up
+        if timed >= 0 and timed % CASE.steps == 0:
+            report(rate=CASE.steps * CASE.batch * CASE.n_ctx / (time.perf_counter() - self._started))
+            wait_for_round()
+            self._started = time.perf_counter()
+
+
+def train() -> None:
+    settings = {
+        "train_batch_size": CASE.batch,
+        "n_ctx": CASE.n_ctx,
+        "precision": CASE.precision,
+        **CASE.overrides,
+    }
+    endless = {"train_steps": 10**6, "steps_per_checkpoint": 0, "steps_per_sample": 0, "eval_steps": 0}
+    Estimator(Config.load(CASE.config, **endless | settings)).train(hooks=[Rounds()])
+
+
+def sample() -> None:
+    estimator = Estimator.load(f"hf:{CASE.model}", precision=CASE.precision)
+
+    def generate() -> None:
+        results = estimator.predict([CASE.prompt] * CASE.batch, max_new_tokens=CASE.new_tokens, temperature=0)
+        assert all(len(result["ids"]) == CASE.new_tokens for result in results), "A sample ended early."
+
+    serve(generate, CASE.batch * CASE.new_tokens)
+
+
+def matmul() -> None:
+    """TensorFlow's own rate, at the shape of GPT-2's MLP."""
+    from gpt_mesh.mesh.shim import tf
+
+    rows, repeats = (16384, 200) if tf.config.list_physical_devices("GPU") else (1024, 20)
+    x, up, down = (
+        tf.cast(tf.random.normal(shape, stddev=shape[0] ** -0.5), CASE.precision)
+        for shape in ([rows, 768], [768, 3072], [3072, 768])
+    )
+
+    @tf.function(autograph=False)
+    def chain(x: Any, up: Any, down: Any) -> Any:
+        for _ in range(repeats):
+            x = x @ up @ down
+        return x[0, 0]
+
+    serve(lambda: chain(x, up, down).numpy(), repeats * 4 * rows * 768 * 3072)
+
+
+{"train": train, "sample": sample, "matmul": matmul}[CASE.task]()

@@ -1,0 +1,35 @@
+"""How a contender talks to compare.py: it warms up, then runs one timed round each time that it is told to."""
+
+import json
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+
+CASE = SimpleNamespace(**json.loads(sys.argv[1]))
+
+
+def report(**values: float) -> None:
+    unit = 1 if sys.platform == "darwin" else 1024
+    print(
+        json.dumps({"peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, **values}),
+        flush=True,
+    )
+
+
+def wait_for_round() -> None:
+    if not sys.stdin.readline():
+        os._exit(0)  # Without saving anything.
+
+
+def serve(work: Callable[[], object], amount: float, warm_up: Callable[[], object] | None = None) -> None:
+    """`work` must finish what it starts. Reports `amount` per second."""
+    (warm_up or work)()
+    report()
+    while True:
+        wait_for_round()
+        started = time.perf_counter()
+        work()
+        report(rate=amount / (time.perf_counter() - started))
