@@ -1,11 +1,25 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 import pytest
 
+os.environ.setdefault(
+    "OMP_NUM_THREADS", "1"
+)  # PyTorch's threads spin, which on a busy machine costs minutes.
 # Tests compile hundreds of tiny kernels and run each a few times.
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 )
+if "TF_XLA_FLAGS" not in os.environ:  # Otherwise each virtual device compiles each kernel for itself.
+    kernels = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, kernels, ignore_errors=True)
+    os.environ["TF_XLA_FLAGS"] = (
+        f"--tf_xla_persistent_cache_directory={kernels} --tf_xla_persistent_cache_device_types=CPU "
+        # Folded constants land on the first CPU, which a GPU's compiled stretch may use, but not another CPU's.
+        "--tf_xla_disable_constant_folding"
+    )
 
 # Before any test touches TensorFlow, which fixes the number of virtual devices.
 import gpt_mesh.mesh.shim  # noqa: F401

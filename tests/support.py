@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpt_mesh import Config, Estimator
+from gpt_mesh import Config, Estimator, files
 from gpt_mesh.checkpoint.source import Progress
 from gpt_mesh.cli import main
 from gpt_mesh.data import Batch
@@ -47,6 +47,17 @@ def small(**overrides):
     return Config({**SMALL, "model_path": f"run-{next(_folders)}"}, "small").replace(**overrides)
 
 
+def text_config(folder, **overrides):
+    """A small run on the built-in text."""
+    return small(**{"datasets": "python-docs", "eval_steps": 2, "model_path": folder} | overrides)
+
+
+def text_config_file(folder, **overrides):
+    path = Path(f"{folder}.json")
+    path.write_text(json.dumps(text_config(folder, **overrides).given))
+    return path
+
+
 def random_ids(rows, length, n_vocab=257, seed=0):
     return np.random.default_rng(seed).integers(0, n_vocab, (rows, length)).astype(np.int32)
 
@@ -61,7 +72,7 @@ def trained(**overrides):
 
 def metrics_of(run, key=None):
     folder = run if isinstance(run, str | Path) else run.config.model_path
-    lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    lines = [json.loads(line) for line in files.read_bytes(f"{folder}/metrics.jsonl").splitlines()]
     return np.array([line[key] for line in lines]) if key else lines
 
 
@@ -105,12 +116,23 @@ def relative_error(actual, expected):
 
 def assert_same_run(actual, expected, tolerance=1e-4):
     """Returns the relative errors."""
-    errors = {key: np.abs(metrics_of(actual, key) / metrics_of(expected, key) - 1).max() for key in ("loss", "grad_norm")}
+    errors = {
+        key: np.abs(metrics_of(actual, key) / metrics_of(expected, key) - 1).max()
+        for key in ("loss", "grad_norm")
+    }
     # The key bias has no true gradient, so Adam turns its rounding errors into whole steps.
-    weights = [{name: x for name, x in weights_of(run).items() if "key/bias" not in name} for run in (actual, expected)]
+    weights = [
+        {name: x for name, x in weights_of(run).items() if "key/bias" not in name}
+        for run in (actual, expected)
+    ]
     errors["weights"] = relative_error(*weights)
     assert all(error < tolerance for error in errors.values()), errors
     return {key: float(error) for key, error in errors.items()}
+
+
+def assert_same_bits(actual, expected):
+    assert [line["loss"] for line in metrics_of(actual)] == [line["loss"] for line in metrics_of(expected)]
+    np.testing.assert_equal(weights_of(actual), weights_of(expected))
 
 
 def command(capsys, *arguments):

@@ -56,13 +56,18 @@ def read_bundle(prefix: str, name: str, spec: str = "", dtype: str = "float32") 
     """Verifies the checksum of whatever it reads."""
     tf = runtime.tensorflow()
     try:
-        # RestoreV2 takes its prefix for a pattern when it looks for the index, and literally when it reads.
         return tf.raw_ops.RestoreV2(
             prefix=prefix, tensor_names=[name], shape_and_slices=[spec], dtypes=[dtype]
         )[0]
     except tf.errors.OpError as error:
-        reason = error.message.rpartition("}} ")[2].partition(" [Op:")[0].splitlines()[0]
-        raise DamagedError(f"{prefix}: is damaged; {name} cannot be read ({reason}).") from None
+        if isinstance(error, tf.errors.ResourceExhaustedError | tf.errors.UnavailableError):
+            raise  # No fault of the file's.
+        raise DamagedError(f"{prefix}: is damaged; {name} cannot be read ({reason_of(error)}).") from None
+
+
+def reason_of(error: Any) -> str:
+    """What a TensorFlow error says, without the names of its nodes."""
+    return error.message.rpartition("}} ")[2].partition(" [Op:")[0].partition("\n")[0]
 
 
 @dataclass(kw_only=True)

@@ -10,13 +10,15 @@ import os
 import platform
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from gpt_mesh import files
+from gpt_mesh import files, runtime
 from gpt_mesh.checkpoint import native
 from gpt_mesh.checkpoint.source import Progress
 from gpt_mesh.config import Config
 from gpt_mesh.errors import InputError, RunError
+from gpt_mesh.mesh.hardware import host_memory
 from gpt_mesh.mesh.programs import Mesh, State
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.mesh.variables import Region, host_of
@@ -25,27 +27,56 @@ from gpt_mesh.text import Tokenizer
 # A reader loads whole stored pieces, so small ones let any mesh read its slices without building a tensor.
 PIECE_ELEMENTS = 1 << 23
 
+Entries = dict[str, list[tuple[str, str, tf.Tensor]]]
 
-def save(mesh: Mesh, state: State, config: Config, progress: Progress, tokenizer: Tokenizer | None) -> str:
-    """All processes must call it. Returns the checkpoint's folder."""
-    folder = native.folder_of(config.model_path, progress.step)
-    is_chief = mesh.devices.is_chief
-    with _together(mesh, folder):
-        if is_chief:
-            if files.exists(folder) and not native.is_complete(folder):
-                files.remove(folder)  # What a killed run left of this very step.
-            if files.exists(folder):
-                raise OSError("a checkpoint of this step is there already")
-            files.make_dirs(folder)
-    with _together(mesh, folder):
-        _write_slices(state, files.join(folder, f"part-{mesh.local[0]}"))
-    with _together(mesh, folder):
-        if is_chief:
-            _merge_parts(folder)
-            if tokenizer:
-                tokenizer.save(folder)
-            _write_marker(folder, state, config, progress)
-    return folder
+
+class Saver:
+    """Saves a run's state, holding training up only until the variables may change again."""
+
+    def __init__(self, mesh: Mesh, state: State, config: Config, tokenizer: Tokenizer | None) -> None:
+        self._mesh, self._state, self._config, self._tokenizer = mesh, state, config, tokenizer
+        self._thread = ThreadPoolExecutor(1, "save")
+        self._pending: Future | None = None
+        # Writing to a local disk is a copy in memory, so a CPU gains nothing by a snapshot before it.
+        is_slow = mesh.devices.kind != "CPU" or files.is_url(config.model_path)
+        size = sum(4 * math.prod(variable.sharding.shape) for variable in state.values())
+        self._writes_later = is_slow and mesh.devices.processes == 1 and 4 * size < host_memory()
+
+    def save(self, progress: Progress) -> None:
+        """All processes must call it. The checkpoint is complete after `wait`."""
+        self.wait()
+        mesh, config = self._mesh, self._config
+        folder, progress = native.folder_of(config.model_path, progress.step), dataclasses.replace(progress)
+        with _together(mesh, folder):
+            if mesh.devices.is_chief:
+                if native.is_complete(folder):
+                    raise OSError("a checkpoint of this step is there already")
+                if files.exists(folder):
+                    files.remove(folder)  # What a killed run left of this very step.
+                files.make_dirs(folder)
+        entries = _entries(self._state, on_host=self._writes_later)
+        if not self._writes_later:
+            with _together(mesh, folder):
+                _write(entries, files.join(folder, f"part-{mesh.local[0]}"))
+            entries = {}
+
+        def finish() -> None:
+            with _together(None, folder):
+                _write(entries, files.join(folder, "part"))
+                _merge_parts(folder)
+                if self._tokenizer:
+                    self._tokenizer.save(folder)
+                _write_marker(folder, self._state, config, progress)
+                prune(config.model_path, config.run.keep_checkpoints)
+
+        if mesh.devices.is_chief:
+            self._pending = self._thread.submit(finish)
+
+    def wait(self, only_if_done: bool = False) -> None:
+        """Raises whatever went wrong with the last save."""
+        if self._pending and (self._pending.done() or not only_if_done):
+            pending, self._pending = self._pending, None
+            pending.result()
 
 
 def prune(model_path: str, keep: int) -> None:
@@ -76,17 +107,17 @@ def versions() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _together(mesh: Mesh, folder: str) -> Iterator[None]:
-    """Waits for all processes to finish the block. If one fails, all do."""
+def _together(mesh: Mesh | None, folder: str) -> Iterator[None]:
+    """Waits for all of the mesh's processes to finish the block. If one fails, all do, and no part is left."""
     reason = None
     try:
         yield
     except OSError as error:
         reason = error.strerror or str(error)
     except tf.errors.OpError as error:
-        reason = error.message.rpartition("}} ")[2].partition(" [Op:")[0].splitlines()[0]
-    if mesh.sum_over_processes(reason is not None)[0]:
-        if mesh.devices.is_chief and not native.is_complete(folder):
+        reason = native.reason_of(error)
+    if mesh.sum_over_processes(reason is not None)[0] if mesh else reason:
+        if not native.is_complete(folder):
             with contextlib.suppress(OSError):
                 files.remove(folder)
         raise RunError(
@@ -95,20 +126,37 @@ def _together(mesh: Mesh, folder: str) -> Iterator[None]:
         )
 
 
-def _write_slices(state: State, prefix: str) -> None:
-    by_host = defaultdict(list)
+def _entries(state: State, on_host: bool) -> Entries:
+    """This process's pieces, by the host that has them. An update leaves a value that is held here as it is."""
+    entries: Entries = defaultdict(list)
     for name, variable in state.items():
         for region, value in variable.owned():
+            host = host_of(value)
+            if on_host:
+                with tf.device(host):
+                    value = tf.identity(value)
             for piece, part in _pieces(region, value):
-                by_host[host_of(value)].append(
-                    (name, native.slice_spec(variable.sharding.shape, piece), part)
-                )
-    for i, (host, entries) in enumerate(by_host.items()):
-        names, specs, tensors = zip(*entries, strict=True)
+                entries[host].append((name, native.slice_spec(variable.sharding.shape, piece), part))
+    return entries
+
+
+def _write(entries: Entries, prefix: str) -> None:
+    def write(index: int, host: str, share: list) -> None:
+        names, specs, tensors = zip(*share, strict=True)
         with tf.device(host):
             tf.raw_ops.SaveV2(
-                prefix=f"{prefix}-{i}", tensor_names=names, shape_and_slices=specs, tensors=tensors
+                prefix=f"{prefix}-{index}", tensor_names=names, shape_and_slices=specs, tensors=tensors
             )
+
+    # Checksums and copying keep a core busy, so a large state goes into several files at once.
+    shares = []
+    for host, mine in entries.items():
+        is_large = sum(math.prod(part.shape) for _, _, part in mine) > PIECE_ELEMENTS
+        count = min(len(mine), runtime.cores(), 8) if is_large else 1
+        shares += [(host, mine[i::count]) for i in range(count)]
+    with ThreadPoolExecutor(max(1, len(shares))) as threads:
+        for written in [threads.submit(write, index, *share) for index, share in enumerate(shares)]:
+            written.result()
 
 
 def _pieces(region: Region, value: tf.Tensor) -> Iterator[tuple[Region, tf.Tensor]]:

@@ -27,11 +27,14 @@ def run(args: argparse.Namespace) -> None:
     if args.compile and not (hardware and hardware.topology):
         raise InputError("--compile: needs a TPU to compile for. Add --hardware, such as --hardware v5e-8.")
 
+    from gpt_mesh.planning import compile as compiling
     from gpt_mesh.planning import plan as planning
     from gpt_mesh.text.progress import note
     from gpt_mesh.training.inputs import Inputs
     from gpt_mesh.training.placing import Machine
 
+    if args.compile:
+        compiling.check_compiler()
     config = Inputs.fresh(config).config
     plan = planning.make_plan(config, hardware or Machine(config).hardware)
     if message := planning.refit_note(config, plan.layout):
@@ -58,9 +61,7 @@ def run(args: argparse.Namespace) -> None:
         overrides = planning.advice(plan)
         result["advice"] = overrides and planning.as_arguments(overrides)
     if args.compile:
-        from gpt_mesh.planning.compile import compiled_bytes
-
-        result["bytes_compiled"] = compiled_bytes(plan)
+        result["bytes_compiled"] = compiling.compiled_bytes(plan)
     arguments.print_result(result if args.json else _readable(result), args.json)
 
 

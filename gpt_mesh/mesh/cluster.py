@@ -13,6 +13,7 @@ from gpt_mesh import files
 from gpt_mesh.errors import InputError, RunError
 
 MEETING_SECONDS = 600
+SILENCE_SECONDS = 60  # After which a host counts as dead.
 
 # The variables in which a launcher states the rank, the process count, and what tells one launch from the next.
 _LAUNCHERS = (

@@ -11,10 +11,10 @@ from typing import Any
 from gpt_mesh import runtime
 from gpt_mesh.config import MeshSettings
 from gpt_mesh.errors import InputError
-from gpt_mesh.mesh import cluster, tpu
+from gpt_mesh.mesh import cluster, listening, tpu
 from gpt_mesh.mesh.forms import Form
 from gpt_mesh.mesh.programs import Devices
-from gpt_mesh.mesh.shim import VIRTUAL_CPUS, device_memory, reserve_virtual_cpus, tf
+from gpt_mesh.mesh.shim import VIRTUAL_CPUS, device_memory, join_cluster, reserve_virtual_cpus, tf
 
 _GPU_HELP = (
     "This machine has an NVIDIA GPU, but TensorFlow cannot load its CUDA libraries. "
@@ -29,9 +29,10 @@ def find_devices(settings: MeshSettings, folder: str) -> Devices:
         kind = _device_kind(settings)
         if kind == "TPU":
             return tpu.connect(settings)
-        if not _started:
-            _start(kind, settings.device_count, folder)
-        peers: cluster.Cluster | None = _started["cluster"]
+    if not _started:
+        _start(kind, settings.device_count, folder)
+    peers: cluster.Cluster | None = _started["cluster"]
+    with runtime.muted_stderr():
         names = [device.name for device in tf.config.list_logical_devices(kind)]
     rank, processes, neighbours = (
         (peers.rank, len(peers.addresses), len(peers.neighbours)) if peers else (0, 1, 1)
@@ -128,14 +129,10 @@ def _start(kind: str, count: int | None, folder: str) -> None:
     # Our graphs are fused and ordered by hand; Grappler would spend seconds to merge recomputation away.
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     if peers:
-        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-            tf.train.ClusterSpec({"worker": list(peers.addresses)}),
-            task_type="worker",
-            task_id=peers.rank,
-            rpc_layer="grpc",
-        )
-        # Only for the connections that it sets up; the strategy itself runs nothing.
-        _started["strategy"] = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+        with listening.confined(peers), runtime.muted_stderr():
+            _started["strategy"] = join_cluster(
+                list(peers.addresses), peers.rank, cluster.MEETING_SECONDS, cluster.SILENCE_SECONDS
+            )
         if peers.rank == 0:
             cluster.leave_meeting(folder)
     _started["cluster"] = peers

@@ -123,10 +123,10 @@ class Mesh:
         def bind(number: int) -> Callable:
             # Captured variables cost nothing per call; as arguments they cost milliseconds.
             def bound(inputs: Any) -> Any:
-                return shared(tf.constant(number), self._tokens[number], slices[number], inputs)
+                with tf.device(self.devices.names[number]):
+                    return shared(tf.constant(number), self._tokens[number], slices[number], inputs)
 
-            with tf.device(self.devices.names[number]):
-                concrete = tf.function(bound, autograph=False).get_concrete_function(signature)
+            concrete = tf.function(bound, autograph=False).get_concrete_function(signature)
 
             def call(inputs: Any) -> Any:
                 with tf.device(self.devices.names[number]):

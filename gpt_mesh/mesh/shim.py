@@ -44,6 +44,20 @@ with runtime.muted_stderr():
     reserve_virtual_cpus(VIRTUAL_CPUS)
 
 
+def join_cluster(addresses: list[str], rank: int, meeting_seconds: int, silence_seconds: int) -> Any:
+    """Connects the processes for as long as the result is kept. The strategy itself runs nothing."""
+    context.context().configure_coordination_service(
+        service_type="standalone",
+        service_leader="/job:worker/replica:0/task:0",
+        cluster_register_timeout_in_ms=1000 * meeting_seconds,
+        heartbeat_timeout_in_ms=1000 * silence_seconds,
+    )
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec({"worker": addresses}), task_type="worker", task_id=rank, rpc_layer="grpc"
+    )
+    return tf.distribute.MultiWorkerMirroredStrategy(resolver)
+
+
 def abort_collectives(reason: str) -> None:
     """Wakes the devices that wait for one that has failed."""
     context.context().abort_collective_ops(tf.errors.ABORTED, reason)

@@ -136,6 +136,8 @@ def _compiled(direction: Callable[..., Any], description: Any) -> Callable[..., 
     def run(*tensors: Any) -> Any:
         return direction(description, lambda x: x, *tensors)
 
+    signature = description if direction is _forward else description[0]
+    run.__name__ = signature.formula.function.__name__.strip("<>") + direction.__name__  # For profiles.
     return fused(run)
 
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 from gpt_mesh.config.layout import Axes, Layout
 from gpt_mesh.mesh.device import Device
-from gpt_mesh.mesh.forms import fused
+from gpt_mesh.mesh.forms import Form, current_form, fused
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.ops.elementwise import add
 from gpt_mesh.ops.linear import matmul
 from gpt_mesh.ops.operation import Cost, Operation, slice_size, spec_of, sum_traffic
 
 _CHUNK_LOGITS = 1 << 26
+_TILE_LOGITS = 1 << 20
 _MOST_CHUNKS = 32  # The chunks are unrolled.
 
 
@@ -105,7 +106,7 @@ class _CrossEntropy(Operation):
         )
         raw = device.sum(tf.matmul(x, table, transpose_b=True), layout.axes_of(self._embd.name))
         targets = targets - first
-        top, total, chosen = _statistics(raw, bias, real, targets)
+        top, total, chosen = _tiled_statistics(raw, bias, real, targets)
         if axes:
             local_top, top = top, device.max(top, axes)
             total, chosen = tf.unstack(device.sum(tf.stack([total * tf.exp(local_top - top), chosen]), axes))
@@ -124,7 +125,7 @@ class _CrossEntropy(Operation):
         split_embd, split_vocab = layout.parts(self._embd.name), layout.parts(self._vocab.name)
         return Cost(
             flops=(6 if self._trains else 2) * tokens * vocab * embd,
-            workspace=self.chunk_size(layout) * vocab * (size + 4) + (chunks > 1) * vocab * embd * 8,
+            workspace=self.chunk_size(layout) * vocab * 2 * size + (chunks > 1) * vocab * embd * 8,
             touched=6 * tokens * vocab * size,
             traffic=sum_traffic(tokens * vocab * size, split_embd),
             collectives=chunks * ((split_embd > 1) + 2 * (split_vocab > 1)),
@@ -136,6 +137,24 @@ def _finished(raw: tf.Tensor, bias: tf.Tensor | None, real: tf.Tensor | None) ->
     x = tf.cast(raw, tf.float32)
     x = x if bias is None else x + bias
     return x if real is None else tf.where(tf.range(x.shape[1]) < real, x, -1e30)
+
+
+def _tiled_statistics(
+    raw: tf.Tensor, bias: tf.Tensor | None, real: tf.Tensor | None, targets: tf.Tensor
+) -> list[tf.Tensor]:
+    """On a CPU, XLA stores whatever it is about to reduce, so it gets a few rows at a time, which stay in the cache."""
+    rows = raw.shape[0]
+    size = max(
+        32, _TILE_LOGITS // raw.shape[1] // 32 * 32
+    )  # Multiples of 32 rows are aligned, and so not copied.
+    if current_form() is not Form.KERNELS or rows <= size:
+        return _statistics(raw, bias, real, targets)
+    tiles: list[list[tf.Tensor]] = [[]]
+    for start in range(0, rows, size):
+        with tf.control_dependencies(tiles[-1]):
+            tile = tf.slice(raw, [start, 0], [min(size, rows - start), -1])
+            tiles.append(_statistics(tile, bias, real, tf.slice(targets, [start], tile.shape[:1])))
+    return [tf.concat(parts, 0) for parts in zip(*tiles[1:], strict=True)]
 
 
 @fused

@@ -1,5 +1,6 @@
 """Adam with decoupled weight decay, as PyTorch has it and as gpt-neo had it."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -50,7 +51,7 @@ class NeoAdam(AdamW):
         )
 
 
-@in_place
+@functools.partial(in_place, guard=False)
 def _adam(
     values: list[tf.Tensor],
     step: Step,
@@ -63,7 +64,8 @@ def _adam(
 ) -> list[tf.Tensor]:
     weight, m, v = values
     gradient = tf.cast(gradient, tf.float32) * step.scale
-    m = beta1 * m + (1 - beta1) * gradient
-    v = beta2 * v + (1 - beta2) * tf.square(gradient)
+    # Guarded before the weight reads them; otherwise XLA copies both moments to keep their old values.
+    m = tf.where(step.is_finite, beta1 * m + (1 - beta1) * gradient, m)
+    v = tf.where(step.is_finite, beta2 * v + (1 - beta2) * tf.square(gradient), v)
     direction = m * corrections[0] / (tf.sqrt(v * corrections[1]) + max(epsilon, 1e-30))
-    return [weight - step.lr * (direction + decay * weight), m, v]
+    return [tf.where(step.is_finite, weight - step.lr * (direction + decay * weight), weight), m, v]

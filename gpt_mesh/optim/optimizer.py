@@ -47,16 +47,18 @@ class Optimizer(abc.ABC):
         return self.settings.weight_decay if parameter.is_matrix else 0.0
 
 
-def in_place(rule: Callable[..., Sequence[tf.Tensor]]) -> Callable[..., None]:
-    """Turns `rule(values, step, ...) -> new values` into one kernel that overwrites its variables."""
+def in_place(rule: Callable[..., Sequence[tf.Tensor]], guard: bool = True) -> Callable[..., None]:
+    """Turns `rule(values, step, ...) -> new values` into one kernel that overwrites its variables.
+
+    Without `guard`, the rule itself must return the old values for a step that is not finite.
+    """
 
     @fused
     def kernel(stores: list[Any], step: Step, *args: Any, **kwargs: Any) -> list[tf.Tensor]:
         old = [store.read_value() if isinstance(store, tf.Variable) else store for store in stores]
-        new = [
-            tf.where(step.is_finite, *pair)
-            for pair in zip(rule(old, step, *args, **kwargs), old, strict=True)
-        ]
+        new = rule(old, step, *args, **kwargs)
+        if guard:
+            new = [tf.where(step.is_finite, *pair) for pair in zip(new, old, strict=True)]
         returned = []
         for store, value in zip(stores, new, strict=True):
             if isinstance(store, tf.Variable):

@@ -52,7 +52,7 @@ class PlacedModel:
     def initialize(self, seed: int) -> None:
         """Each device draws its own slices, from the seed and the elements' global coordinates."""
 
-        def draw(device: Device, slices: Mapping[str, Any], keys: tf.Tensor) -> list[tf.Tensor]:
+        def draw(device: Device, slices: Mapping[str, Any], keys: tf.Tensor) -> tf.Tensor:
             previous: list[tf.Tensor] = []
             for i, (name, parameter) in enumerate(self.parameters.items()):
                 sharding = self.weights[name].sharding
@@ -63,7 +63,7 @@ class PlacedModel:
                     else:
                         previous = [tf.fill(sharding.slice_shape, parameter.mean)]
                     slices[name].assign(previous[0])
-            return [keys]
+            return keys
 
         keys = np.array([random.key_of(seed, name) for name in self.parameters], np.int32)
         self.mesh.program(draw, self.weights)([keys] * len(self.mesh.local))

@@ -18,8 +18,9 @@ from gpt_mesh.config.layout import (
 # What one axis can be used for. Each group is split together, so that its matmuls need one sum between them.
 _ROLES = (
     ("batch",),
-    ("heads", "intermediate_expanded", "vocab"),
-    ("intermediate_expanded", "vocab"),
+    ("batch", "experts"),
+    ("heads", "intermediate_expanded", "expert_hidden", "vocab"),
+    ("intermediate_expanded", "expert_hidden", "vocab"),
     ("sequence",),
     ("embd",),
     (),
@@ -38,7 +39,9 @@ def candidates(config: Config, devices: int) -> list[Layout]:
         legal = [layout for layout in found if not find_misfit(layout, sizes)]
         return legal or [_refitted(found[0], devices, sizes)]
     if axes is not None and Layout(axes).size == devices:
-        found = [Layout(axes, rules) for rules in _assignments([axis for axis, size in axes if size > 1])]
+        found = [
+            Layout(axes, rules) for rules in _assignments([axis for axis, size in axes if size > 1], sizes)
+        ]
     else:
         meshes = [
             tuple(axis for axis in mesh if axis[1] > 1) or mesh[:1] for mesh in _meshes(["x", "y"], devices)
@@ -47,7 +50,7 @@ def candidates(config: Config, devices: int) -> list[Layout]:
             Layout(mesh, rules)
             for mesh in dict.fromkeys(meshes)
             if mesh[0][0] == "x"
-            for rules in _assignments([axis for axis, size in mesh if size > 1])
+            for rules in _assignments([axis for axis, size in mesh if size > 1], sizes)
             if len(mesh) == 1 or ("batch", "x") in rules
         ]
     legal = [layout for layout in found if not find_clash(layout.rules) and not find_misfit(layout, sizes)]
@@ -65,8 +68,9 @@ def _meshes(names: list[str], devices: int) -> Iterator[tuple[tuple[str, int], .
             yield from (((names[0], size), *rest) for rest in _meshes(names[1:], devices // size))
 
 
-def _assignments(axes: list[str]) -> Iterator[Rules]:
-    for roles in itertools.product(_ROLES, repeat=len(axes)):
+def _assignments(axes: list[str], sizes: dict[str, int]) -> Iterator[Rules]:
+    present = [tuple(name for name in role if name in (*sizes, "batch", "vocab")) for role in _ROLES]
+    for roles in itertools.product(dict.fromkeys(present), repeat=len(axes)):
         rules = tuple((dimension, axis) for axis, role in zip(axes, roles, strict=True) for dimension in role)
         if len(dict(rules)) == len(rules):
             yield rules

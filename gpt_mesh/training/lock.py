@@ -1,42 +1,84 @@
-"""Keeping a second run out of a busy folder."""
+"""Keeping a second run out of a busy folder, in a way that a killed run cannot block."""
 
 import contextlib
-import errno
 import os
-import sys
+import threading
+import time
+import uuid
 from collections.abc import Iterator
 
 from gpt_mesh import files
 from gpt_mesh.errors import InputError
+from gpt_mesh.text.progress import note
+
+LEASE_SECONDS = 30.0
 
 
 @contextlib.contextmanager
 def locked(model_path: str) -> Iterator[None]:
-    """Makes the folder and holds it. The system drops the lock when its process dies, however it dies."""
+    """Makes the folder and holds it."""
+    with contextlib.ExitStack() as held:
+        try:
+            files.make_dirs(model_path)
+            if files.is_url(model_path) or not _lock(model_path, held):
+                held.enter_context(_leased(model_path))
+        except OSError as error:
+            reason = error.strerror or error
+            raise InputError(
+                f"model_path: cannot write to {model_path} ({reason}). Choose another folder."
+            ) from None
+        yield
+
+
+def _busy(model_path: str) -> InputError:
+    return InputError(
+        f"{model_path}: another run is training there now. Stop it, or set model_path to another folder."
+    )
+
+
+def _lock(model_path: str, held: contextlib.ExitStack) -> bool:
+    """The system drops this lock when its process dies. False where there are no such locks."""
+    descriptor = os.open(os.path.join(model_path, ".lock"), os.O_CREAT | os.O_RDWR, 0o666)
+    held.callback(os.close, descriptor)
     try:
-        files.make_dirs(model_path)
-        has_locks = not files.is_url(model_path) and sys.platform != "win32"
-        descriptor = os.open(os.path.join(model_path, ".lock"), os.O_CREAT | os.O_RDWR) if has_locks else None
-    except OSError as error:
-        raise InputError(
-            f"model_path: cannot write to {model_path} ({error.strerror or error}). Choose another folder."
-        ) from None
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise _busy(model_path) from None
+    except (ImportError, OSError):
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _leased(model_path: str) -> Iterator[None]:
+    """For buckets: a file that its holder keeps rewriting. One that stays the same was a dead run's."""
+    path = files.join(model_path, ".lease")
+    if files.exists(path):
+        note(
+            f"{model_path} was not closed by its last run. Waiting {LEASE_SECONDS:.0f} s to see if that still lives."
+        )
+        with contextlib.suppress(FileNotFoundError):
+            found, deadline = files.read_bytes(path), time.monotonic() + LEASE_SECONDS
+            while time.monotonic() < deadline:
+                time.sleep(LEASE_SECONDS / 30)
+                if files.read_bytes(path) != found:
+                    raise _busy(model_path)
+    released = threading.Event()
+
+    def renew() -> None:
+        while not released.wait(LEASE_SECONDS / 6):
+            with contextlib.suppress(OSError):
+                files.write_bytes(path, uuid.uuid4().bytes)
+
+    files.write_bytes(path, uuid.uuid4().bytes)
+    renewer = threading.Thread(target=renew, daemon=True)
+    renewer.start()
     try:
-        if descriptor is not None:
-            _lock(descriptor, model_path)
         yield
     finally:
-        if descriptor is not None:
-            os.close(descriptor)
-
-
-def _lock(descriptor: int, model_path: str) -> None:
-    import fcntl
-
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):  # Any other means a file system without locks.
-            raise InputError(
-                f"{model_path}: another run is training there now. Stop it, or set model_path to another folder."
-            ) from None
+        released.set()
+        renewer.join()
+        with contextlib.suppress(OSError):
+            files.remove(path)

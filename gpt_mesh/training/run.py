@@ -11,18 +11,20 @@ from gpt_mesh import files
 from gpt_mesh.checkpoint import native, writing
 from gpt_mesh.checkpoint.source import Progress
 from gpt_mesh.data import Batch, input_fn_batches
+from gpt_mesh.errors import InputError
 from gpt_mesh.hook import Hook
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.planning.plan import Plan
 from gpt_mesh.text.progress import note
-from gpt_mesh.training import hooks, loop, start, watching
+from gpt_mesh.training import hooks, loop, metrics_log, start, watching
 from gpt_mesh.training.display import Display
 from gpt_mesh.training.inputs import Inputs
-from gpt_mesh.training.metrics_log import MetricsLog
 from gpt_mesh.training.placing import restore
+from gpt_mesh.training.saving import Save
 from gpt_mesh.training.trainer import Trainer
 
 InputFn = Callable[[Any], Any]
+RECORD = "run.json"
 
 
 class Run:
@@ -31,7 +33,10 @@ class Run:
     def __init__(self, inputs: Inputs, model: PlacedModel, plan: Plan) -> None:
         self._inputs, self._plan, self._config = inputs, plan, inputs.config
         self._is_chief = model.mesh.devices.is_chief
+        if self._is_chief:
+            _check_folder(inputs)
         self._trainer = Trainer(inputs.config, model, plan.batching, inputs.masking_eos_id)
+        self._saver = writing.Saver(model.mesh, self._trainer.state, inputs.config, inputs.known_tokenizer)
         self.progress = Progress()
         source = inputs.source
         if source is None:
@@ -59,7 +64,8 @@ class Run:
         self._announce(input_fn is not None, last_step)
         if self._is_chief:
             self._prepare_folder()
-        with contextlib.closing(self._batches(input_fn)) as batches:
+        with contextlib.closing(self._batches(input_fn)) as batches, contextlib.ExitStack() as leaving:
+            leaving.callback(self._saver.wait)
             all_hooks = [*self._hooks(last_step), *extra_hooks]
             for hook in all_hooks:
                 hook.begin(estimator)
@@ -94,25 +100,13 @@ class Run:
         """In order: an evaluation is logged with its step, and the log never lags a checkpoint."""
         config, progress, every = self._config, self.progress, loop.intervals(self._config)
         chosen = hooks.evaluations(self._inputs, every["evaluate"], last_step, progress, self._say)
-        log = MetricsLog(config.model_path, progress.step) if self._is_chief else None
+        log = metrics_log.MetricsLog(config.model_path, progress.step) if self._is_chief else None
         if log:
             chosen += [*watching.before_log(config, self._plan), log, Display(progress.step, last_step)]
             chosen += watching.after_log(config, progress.step)
 
-        def save() -> None:
-            if log:
-                log.flush(sync=True)
-            writing.save(
-                self._trainer.mesh, self._trainer.state, config, progress, self._inputs.known_tokenizer
-            )
-            if self._is_chief:
-                writing.prune(config.model_path, config.run.keep_checkpoints)
-
-        return [
-            *chosen,
-            hooks.Save(every["save"], progress, save),
-            hooks.Sample(every["sample"], last_step, self._say),
-        ]
+        save = Save(self._trainer.mesh, self._saver, every["save"], progress, log)
+        return [*chosen, save, hooks.Sample(every["sample"], last_step, self._say)]
 
     def _prepare_folder(self) -> None:
         config = self._config
@@ -128,7 +122,7 @@ class Run:
             "data_fingerprint": self.progress.data_fingerprint,
         }
         files.write_bytes(
-            files.join(config.model_path, "run.json"), json.dumps(record, indent=2, default=vars).encode()
+            files.join(config.model_path, RECORD), json.dumps(record, indent=2, default=vars).encode()
         )
 
     def _announce(self, has_input_fn: bool, last_step: int) -> None:
@@ -151,6 +145,21 @@ class Run:
     def _say(self, message: str) -> None:
         if self._is_chief:
             note(message)
+
+
+def _check_folder(inputs: Inputs) -> None:
+    """Under the folder's lock, before anything in it is touched."""
+    folder = inputs.config.model_path
+    if inputs.saved_step() != inputs.step:
+        raise InputError(
+            f"{folder}: another run saved there a moment ago. Run the command again to go on from it."
+        )
+    if files.exists(files.join(folder, metrics_log.NAME)) and not (
+        inputs.resumes or files.exists(files.join(folder, RECORD))
+    ):
+        raise InputError(
+            f"{folder}: holds another program's {metrics_log.NAME}. Set model_path to a new folder."
+        )
 
 
 def _first_forever(batches: Any) -> Iterator[Batch]:

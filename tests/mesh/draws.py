@@ -3,16 +3,33 @@
 import math
 import random
 
-from support import DROPOUT, assert_same_run, trained
+from support import DROPOUT, assert_same_run, small, trained
 
 from gpt_mesh import InputError
 from gpt_mesh.config.layout import find_clash
-from support import small
 
-NAMES = ["batch", "sequence", "memory_length", "embd", "heads", "features_per_head", "intermediate_expanded", "vocab", "embed_sequence"]
+NAMES = [
+    "batch",
+    "sequence",
+    "memory_length",
+    "embd",
+    "heads",
+    "features_per_head",
+    "intermediate_expanded",
+    "vocab",
+    "embed_sequence",
+]
 MESHES = [(2,), (3,), (4,), (8,), (2, 2), (4, 2), (2, 4), (3, 2), (2, 2, 2), (2, 1, 2)]
-OPTIMIZERS = [{"opt_name": "adamw"}, {"opt_name": "adam"}, {"opt_name": "adafactor"}, {"opt_name": "adafactor", "beta1": 0}]
-MODELS = [{}, {"architecture": "gpt_neo", "attention_types": ["global", "local"], "local_attention_radius": 5}]
+OPTIMIZERS = [
+    {"opt_name": "adamw"},
+    {"opt_name": "adam"},
+    {"opt_name": "adafactor"},
+    {"opt_name": "adafactor", "beta1": 0},
+]
+MODELS = [
+    {},
+    {"architecture": "gpt_neo", "attention_types": ["global", "local"], "local_attention_radius": 5},
+]
 
 
 def draw(seed):
@@ -47,8 +64,11 @@ class OneDevice:
     def __init__(self, folder):
         self._folder, self._runs = folder, {}
 
-    def check(self, numbers, placement):
+    def run(self, numbers):
         key = repr(numbers)
         if key not in self._runs:
             self._runs[key] = trained(**numbers, model_path=str(self._folder / str(len(self._runs))))
-        return assert_same_run(trained(**numbers, **placement), self._runs[key])
+        return self._runs[key]
+
+    def check(self, numbers, placement):
+        return assert_same_run(trained(**numbers, **placement), self.run(numbers))

@@ -16,7 +16,8 @@ def test_any_placement_gives_the_numbers_of_one_device(one_device, seed, record_
 
 
 @pytest.mark.parametrize(
-    "layout", ["intermediate_expanded:x,heads:x,vocab:x,memory_length:y,embd:y", "batch:x,memory_length:y,embd:y"]
+    "layout",
+    ["intermediate_expanded:x,heads:x,vocab:x,memory_length:y,embd:y", "batch:x,memory_length:y,embd:y"],
 )
 def test_gpt_neos_own_layouts_give_the_numbers_of_one_device(one_device, layout):
     one_device.check(NUMBERS, {"device_count": 8, "mesh_shape": "x:4,y:2", "layout": layout})
@@ -27,7 +28,9 @@ def test_twenty_steps_with_dropout_on_two_by_two_follow_one_device(one_device):
 
 
 def test_a_vocabulary_of_50257_splits_four_ways(one_device):
-    one_device.check({"n_vocab": 50257, "n_layer": 1}, {"device_count": 4, "mesh_shape": "x:4", "layout": "vocab:x"})
+    one_device.check(
+        {"n_vocab": 50257, "n_layer": 1}, {"device_count": 4, "mesh_shape": "x:4", "layout": "vocab:x"}
+    )
 
 
 def test_a_mesh_of_eight_is_refitted_to_one_device_with_one_line_saying_so(one_device, capsys):
@@ -37,7 +40,9 @@ def test_a_mesh_of_eight_is_refitted_to_one_device_with_one_line_saying_so(one_d
 
 
 def test_initial_weights_do_not_depend_on_the_layout():
-    whole, split = (weights_of(Estimator(small(**mesh))) for mesh in ({}, {**TWO_BY_TWO, "shard_state": "all"}))
+    whole, split = (
+        weights_of(Estimator(small(**mesh))) for mesh in ({}, {**TWO_BY_TWO, "shard_state": "all"})
+    )
     for name, value in whole.items():
         np.testing.assert_allclose(split[name], value, rtol=1e-6)
     table = whole["token_embedding"]
@@ -47,7 +52,10 @@ def test_initial_weights_do_not_depend_on_the_layout():
 
 def test_each_device_holds_only_its_slice():
     estimator = Estimator(small(**TWO_BY_TWO))
-    whole, slices = weights_of(estimator)["layer_0/mlp/in/weight"], estimator._placed().weights["layer_0/mlp/in/weight"].slices
+    whole, slices = (
+        weights_of(estimator)["layer_0/mlp/in/weight"],
+        estimator._placed().weights["layer_0/mlp/in/weight"].slices,
+    )
     assert len({variable.device for variable in slices.values()}) == 4
     for device, variable in slices.items():
         np.testing.assert_array_equal(variable.numpy(), np.split(whole, 2, axis=1)[device % 2])
@@ -61,6 +69,8 @@ def test_bytes_on_a_device_fall_with_state_sharding_and_tensor_parallelism():
 
     # Weights and two moments; vectors, 2% of this model, are not sharded.
     whole = held(layout="batch:x")
-    assert held(layout="batch:x", shard_state="optimizer") / whole == pytest.approx(1 / 3 + 2 / 3 / 4, abs=0.03)
+    assert held(layout="batch:x", shard_state="optimizer") / whole == pytest.approx(
+        1 / 3 + 2 / 3 / 4, abs=0.03
+    )
     assert held(layout="batch:x", shard_state="all") / whole == pytest.approx(1 / 4, abs=0.03)
     assert held(layout="heads:x,intermediate_expanded:x,vocab:x") / whole == pytest.approx(1 / 4, abs=0.03)

@@ -1,0 +1,107 @@
+"""What a TPU or a GPU would run, executed here."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from mesh.replicas import ReplicaMesh
+from support import DROPOUT, TWO_BY_TWO, metrics_of, small, trained
+from tensorflow.python.eager import context
+
+from gpt_mesh import Estimator, InputError
+from gpt_mesh.mesh import hardware, tpu
+from gpt_mesh.mesh.forms import Form
+from gpt_mesh.mesh.shim import tf
+from gpt_mesh.training import placing
+
+NUMBERS = {**DROPOUT, "train_batch_size": 6}
+PLACEMENTS = {
+    "tensor": {**TWO_BY_TWO, "shard_state": "optimizer"},
+    "gpt3": {
+        **TWO_BY_TWO,
+        "layout": "batch:x,memory_length:y,embd:y",
+        "shard_state": "all",
+        "recompute_grad": True,
+        "tokens_per_mb_per_replica": 16,
+    },
+}
+
+
+def use_form(monkeypatch, form):
+    monkeypatch.setattr(
+        placing, "find_devices", lambda *args: dataclasses.replace(hardware.find_devices(*args), form=form)
+    )
+
+
+@pytest.mark.parametrize(("placement", "iterations"), [("tensor", 1), ("gpt3", 2)])
+def test_the_whole_xla_step_on_four_replicas_follows_the_cpu(one_device, monkeypatch, placement, iterations):
+    one_device.run(NUMBERS)
+    monkeypatch.setattr(placing, "Mesh", ReplicaMesh)
+    monkeypatch.setattr(ReplicaMesh, "steps_per_call", iterations)
+    one_device.check(NUMBERS, PLACEMENTS[placement])
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_the_step_for_several_gpus_is_compiled_and_follows_the_cpu(one_device, monkeypatch, placement):
+    one_device.run(NUMBERS)
+    use_form(monkeypatch, Form.STRETCHES)
+    context.enable_run_metadata()
+    try:
+        one_device.check(NUMBERS, PLACEMENTS[placement])
+        graphs = [
+            graph
+            for function in context.export_run_metadata().function_graphs
+            for graph in function.partition_graphs
+        ]
+    finally:
+        context.disable_run_metadata()
+    kinds = {node.op for graph in graphs for node in graph.node}
+    assert {"_XlaRun", "CollectiveReduceV2"} <= kinds
+    assert not {kind for kind in kinds if "MatMul" in kind}
+
+
+@pytest.mark.parametrize("form", [Form.WHOLE, Form.NOTHING], ids=["one_gpu", "plug_in"])
+def test_the_step_for_one_gpu_or_a_plug_in_follows_the_cpu(one_device, monkeypatch, form):
+    expected = one_device.run(NUMBERS).predict("To be", max_new_tokens=8, top_p=0.9)
+    use_form(monkeypatch, form)
+    one_device.check(NUMBERS, {})
+    assert trained(**NUMBERS).predict("To be", max_new_tokens=8, top_p=0.9) == expected
+
+
+def test_the_tpu_launcher_drives_a_strategy_several_steps_a_call(one_device, monkeypatch):
+    """A strategy over one CPU stands in for the TPU's; no resolver is made."""
+    one_device.run(NUMBERS)
+    monkeypatch.setattr(tpu, "_strategy", lambda name: tf.distribute.MirroredStrategy(["CPU:0"]))
+    monkeypatch.setattr(tpu, "run_pure", tf.function(tpu.run_pure, jit_compile=True, autograph=False))
+    one_device.check(NUMBERS, {"tpu": "stand-in", "iterations": 2})
+
+
+def test_a_tpu_that_is_not_there_is_an_error_before_any_connection(monkeypatch):
+    monkeypatch.setattr(tpu, "_strategy", lambda name: pytest.fail("It tried to connect."))
+    with pytest.raises(InputError, match="no TPU on this machine"):
+        trained(device="tpu")
+
+
+def test_a_gpu_without_its_libraries_is_never_a_silent_cpu_run(monkeypatch):
+    cpus = tf.config.list_physical_devices("CPU")
+    monkeypatch.setattr(
+        tf.config, "list_physical_devices", lambda kind=None: cpus if kind in (None, "CPU") else []
+    )
+    monkeypatch.setattr(hardware, "nvidia_gpu_present", lambda: True)
+    with pytest.raises(InputError, match=r'pip install "tensorflow\[and-cuda\]".*device=cpu'):
+        trained(device="auto")
+    assert len(metrics_of(trained(device="cpu"))) == 3
+
+
+def test_an_absent_plug_in_and_too_many_devices_are_named():
+    with pytest.raises(InputError, match='no "xpu" here, only cpu'):
+        trained(device="xpu")
+    with pytest.raises(InputError, match="device_count: 64"):
+        Estimator(small(device_count=64)).logits([[1]])
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_sixteen_bits_on_a_mesh_stay_close_to_float32(one_device, precision):
+    run = trained(**NUMBERS, **TWO_BY_TWO, precision=precision, shard_state="all")
+    for key in "loss", "grad_norm":
+        np.testing.assert_allclose(metrics_of(run, key), metrics_of(one_device.run(NUMBERS), key), rtol=0.02)

@@ -1,0 +1,66 @@
+import json
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from hosts import finish, private_network
+from support import DROPOUT, TWO_BY_TWO, assert_same_run, metrics_of, text_config, text_config_file
+
+from gpt_mesh import Estimator, InputError
+from gpt_mesh.mesh import cluster
+
+TWO_EACH = {**TWO_BY_TWO, "device_count": 2, "shard_state": "all"}
+
+
+@pytest.fixture
+def network():
+    with private_network() as network:
+        yield network
+
+
+def test_two_hosts_of_tf_config_match_one_device_and_another_mesh_goes_on(network):
+    hosts = network.start_two("train", text_config_file("hosts", **DROPOUT, **TWO_EACH, train_steps=3))
+    expected = Estimator(text_config("alone", **DROPOUT, train_steps=3)).train()
+    (first, progress), second = finish(hosts)
+    assert "4 x CPU" in progress and "2 processes" in progress and "every interface" not in progress
+    assert float(first.split()[-1]) == pytest.approx(metrics_of(expected)[-1]["eval_loss"], abs=2e-4)
+    assert second == ("", "")
+    assert len(list(Path("hosts/checkpoint-00000003").glob("tensors.data-*"))) == 2
+    resumed = Estimator.load("hosts", device_count=2, mesh_shape="x:2", layout="embd:x").train(max_steps=5)
+    assert_same_run(resumed, expected.train(max_steps=5))
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+def test_mpirun_continues_a_checkpoint_of_one_device(network):
+    Estimator(text_config("hosts", **DROPOUT, train_steps=2)).train()
+    config = text_config_file("hosts", **DROPOUT, **TWO_EACH, train_steps=4)
+    launch = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 2]
+    mpirun = network.start([*launch, sys.executable, "-m", "gpt_mesh", "train", config])
+    expected = Estimator(text_config("alone", **DROPOUT, train_steps=4)).train()
+    assert "2 processes" in finish([mpirun])[0][1]
+    assert_same_run(Estimator.load("hosts"), expected)
+    assert not list(Path("hosts").glob(".launch*"))
+
+
+def test_tasks_of_srun_find_each_other_through_the_runs_folder(tmp_path):
+    tasks = [
+        {"SLURM_PROCID": str(rank), "SLURM_STEP_NUM_TASKS": "3", "SLURM_JOB_ID": "7"} for rank in range(3)
+    ]
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(lambda task: cluster.find_cluster(str(tmp_path), task), tasks))
+    assert [each.rank for each in found] == [0, 1, 2]
+    assert len({each.addresses for each in found}) == 1 and found[0].neighbours == [0, 1, 2]
+
+
+def test_a_batch_script_without_srun_is_one_process():
+    assert cluster.find_cluster("unused", {"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}) is None
+
+
+def test_a_chief_comes_first_and_a_broken_tf_config_is_explained():
+    config = {"cluster": {"worker": ["b:1"], "chief": ["a:1"]}, "task": {"type": "worker", "index": 0}}
+    assert cluster.find_cluster("", {"TF_CONFIG": json.dumps(config)}) == cluster.Cluster(("a:1", "b:1"), 1)
+    for text in "{", json.dumps(config | {"task": {"type": "worker", "index": 1}}):
+        with pytest.raises(InputError, match="TF_CONFIG must"):
+            cluster.find_cluster("", {"TF_CONFIG": text})

@@ -1,0 +1,100 @@
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import DROPOUT, metrics_of, random_ids, random_input_fn, small, text_config, trained
+
+from gpt_mesh import Estimator, Hook, InputError
+from gpt_mesh.mesh.shim import tf
+from gpt_mesh.ops import random
+
+
+def test_training_on_text_learns_and_evaluates_at_its_interval():
+    run = Estimator(text_config("run", train_steps=60, steps_per_eval=25)).train()
+    lines = metrics_of(run)
+    assert lines[0]["loss"] == pytest.approx(math.log(257), abs=0.1)
+    assert [line["step"] for line in lines if "eval_loss" in line] == [25, 50, 60]
+    assert lines[-1]["eval_loss"] < 3.3
+    assert lines[0].keys() >= {"step", "loss", "grad_norm", "lr", "tokens", "tokens_per_second"}
+
+
+def test_hooks_see_the_run_begin_each_step_and_its_end_once_saved():
+    events = []
+
+    class Recorder(Hook):
+        def begin(self, estimator):
+            self.folder = Path(estimator.config.model_path)
+            events.append("begin")
+
+        def after_step(self, metrics):
+            events.append(metrics["step"])
+
+        def end(self):
+            events.append(sorted(path.name for path in self.folder.glob("checkpoint-*"))[-1])
+
+    estimator = Estimator(small())
+    assert estimator.train(random_input_fn, max_steps=2, hooks=[Recorder()]) is estimator
+    estimator.train(random_input_fn, hooks=[Recorder()])
+    assert events == ["begin", 1, 2, "checkpoint-00000002", "begin", 3, "checkpoint-00000003"]
+
+
+def test_overfit_batch_repeats_the_first_batch():
+    losses = metrics_of(trained(overfit_batch=True, lr=0), "loss")
+    assert len(set(losses)) == 1 and len(set(metrics_of(trained(lr=0), "loss"))) == 3
+
+
+def test_dropout_differs_from_step_to_step_and_with_the_seed():
+    first, second = (
+        metrics_of(trained(**DROPOUT, overfit_batch=True, lr=0, seed=seed), "loss") for seed in (0, 1)
+    )
+    assert len({*first, *second}) == 6
+
+
+def test_dropout_keeps_the_mean_and_its_masks_are_independent():
+    rows, columns = tf.range(500)[:, None], tf.range(400)
+    first, second = (random.keep_scale(0.25, tf.constant(key), rows, columns).numpy() for key in (1, 2))
+    assert (first == 0).mean() == pytest.approx(0.25, abs=0.005) and first.mean() == pytest.approx(
+        1, abs=0.005
+    )
+    for a, b in (first, second), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1]):
+        assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 0.01
+
+
+def test_an_input_fn_that_ends_early_saves_and_says_so(capsys):
+    estimator = Estimator(small(train_steps=9)).train(lambda params: random_input_fn(params).take(9))
+    assert "ended at step 2" in capsys.readouterr().err
+    assert Path(estimator.config.model_path, "checkpoint-00000002/checkpoint.json").exists()
+
+
+def test_a_finished_run_says_so_and_changes_nothing(capsys):
+    config = trained().config
+    Estimator(config).train(random_input_fn)
+    assert "at step 3 already" in capsys.readouterr().err and len(metrics_of(config.model_path)) == 3
+
+
+def test_float16_retries_an_overflow_instead_of_skipping_the_batch(monkeypatch):
+    from gpt_mesh.checkpoint.source import Progress
+
+    monkeypatch.setattr("gpt_mesh.training.run.Progress", lambda: Progress(loss_scale=2.0**24))
+    run = trained(precision="float16")
+    assert run._run.progress.loss_scale < 2.0**22
+    np.testing.assert_allclose(metrics_of(run, "grad_norm"), metrics_of(trained(), "grad_norm"), rtol=0.01)
+
+
+def test_log_grads_adds_norms_that_make_up_the_whole():
+    line = metrics_of(trained(log_grads=True))[0]
+    norms = [value for key, value in line.items() if key.startswith("grad_norm/")]
+    assert len(norms) == 36 and np.linalg.norm(norms) == pytest.approx(line["grad_norm"], rel=1e-5)
+
+
+def test_logits_of_a_prefix_do_not_depend_on_what_follows():
+    estimator, ids = Estimator(small()), random_ids(3, 16)
+    assert estimator.logits(ids).shape == (3, 16, 257)
+    np.testing.assert_allclose(estimator.logits(ids[:, :5]), estimator.logits(ids)[:, :5], atol=1e-6)
+
+
+@pytest.mark.parametrize("ids", [[[1, 257]], [[-1]], [1, 2], [[1], [1, 2]], [[0.5]], [[0] * 17]])
+def test_logits_of_bad_ids_are_an_error(ids):
+    with pytest.raises(InputError, match="ids"):
+        Estimator(small()).logits(ids)
