@@ -13,7 +13,7 @@ from gpt_mesh.checkpoint.source import Progress
 from gpt_mesh.cli import main
 from gpt_mesh.data import Batch
 from gpt_mesh.mesh.shim import tf
-from gpt_mesh.training.graph import Batching
+from gpt_mesh.step.graph import Batching
 from gpt_mesh.training.trainer import Trainer
 
 ROOT = Path(__file__).resolve().parents[1]

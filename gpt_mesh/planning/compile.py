@@ -13,7 +13,7 @@ from gpt_mesh.mesh.programs import Function, pure
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.placement import Storage
 from gpt_mesh.planning.plan import Plan
-from gpt_mesh.training.step import TrainStep
+from gpt_mesh.step.program import TrainStep
 
 
 def to_hlo(function: Function, layout: Layout, state: dict[str, list[int]], signature: Any) -> bytes:

@@ -14,7 +14,7 @@ from gpt_mesh.ops.rename import Rename
 from gpt_mesh.optim import make_optimizer
 from gpt_mesh.placement import Storage
 from gpt_mesh.planning.hardware import Hardware
-from gpt_mesh.training.graph import Batching, TrainingGraph
+from gpt_mesh.step.graph import Batching, TrainingGraph
 
 MIB = 1 << 20
 

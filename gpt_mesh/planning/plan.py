@@ -10,7 +10,7 @@ from gpt_mesh.errors import InputError
 from gpt_mesh.planning.estimate import Estimate, estimate
 from gpt_mesh.planning.hardware import GIB, Hardware
 from gpt_mesh.planning.layouts import candidates
-from gpt_mesh.training.graph import Batching
+from gpt_mesh.step.graph import Batching
 
 # Past this many tokens a micro-batch is no faster, only larger.
 _ENOUGH_TOKENS = {"CPU": 4096}

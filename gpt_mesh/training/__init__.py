@@ -1,1 +1,1 @@
-"""The training step, the loop around it, and the hooks that watch it."""
+"""The training loop, and the hooks that watch it."""

@@ -14,8 +14,8 @@ from gpt_mesh.ops.random import key_of
 from gpt_mesh.optim import learning_rate
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.placement.model import document_starts, pad_rows
-from gpt_mesh.training.graph import Batching
-from gpt_mesh.training.step import TrainStep, repeated
+from gpt_mesh.step.graph import Batching
+from gpt_mesh.step.program import TrainStep, repeated
 
 _STEPS_TO_DOUBLE_SCALE = 1000
 _LARGEST_SCALE = 2.0**24

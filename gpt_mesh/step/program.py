@@ -1,4 +1,4 @@
-"""One training step, as every device runs it."""
+"""From the micro-batches to the update: accumulating, summing over devices, clipping."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from gpt_mesh.mesh.variables import Sharding
 from gpt_mesh.optim import Step, Update, make_optimizer
 from gpt_mesh.placement import Storage
 from gpt_mesh.placement.weights import DeviceWeights, optimizer_only_shards
-from gpt_mesh.training.graph import Batching, TrainingGraph
+from gpt_mesh.step.graph import Batching, TrainingGraph
 
 
 class TrainStep:

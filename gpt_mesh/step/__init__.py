@@ -1,0 +1,1 @@
+"""One training step, as every device runs it."""

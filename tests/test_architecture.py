@@ -1,0 +1,60 @@
+"""Imports point one way."""
+
+import ast
+
+from support import ROOT
+
+# Each may import only from those before it.
+ORDER = [
+    "errors",
+    "hook",
+    "runtime",
+    "files",
+    "config",
+    "text",
+    "data",
+    "mesh",
+    "ops",
+    "model",
+    "optim",
+    "placement",
+    "step",
+    "checkpoint",
+    "sampling",
+    "evaluation",
+    "export",
+    "planning",
+    "training",
+    "estimator",
+    "cli",
+]
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def modules():
+    for path in (ROOT / "gpt_mesh").rglob("*.py"):
+        part = path.relative_to(ROOT / "gpt_mesh").parts[0].removesuffix(".py")
+        if not part.startswith("__"):
+            yield part, path
+
+
+def test_each_folder_imports_only_from_those_before_it():
+    wrong = [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for part, path in modules()
+        for name in imports_of(path)
+        if name.startswith("gpt_mesh.") and name.split(".")[1] not in ORDER[: ORDER.index(part) + 1]
+    ]
+    assert not wrong
+
+
+def test_only_the_shim_imports_tensorflows_private_parts():
+    private = ("tensorflow.python", "tensorflow.compiler", "tensorflow.core", "mesh_tensorflow")
+    assert {path.name for _, path in modules() if any(name.startswith(private) for name in imports_of(path))} == {"shim.py"}
