@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import platform
 import sys
@@ -47,6 +48,18 @@ def muted_stderr() -> Iterator[None]:
             os.close(original)
 
 
+@contextlib.contextmanager
+def paused_collector() -> Iterator[None]:
+    """Importing and tracing make millions of lasting objects, which Python's collector would visit again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @functools.cache
 def tensorflow() -> Any:
     """The `tensorflow` module. The first call takes seconds, so make it as late as possible."""
@@ -54,7 +67,9 @@ def tensorflow() -> Any:
     if platform.machine() in ("x86_64", "AMD64"):
         # TensorFlow turns oneDNN on only for recent CPUs, yet its matmuls win on older ones too.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    with muted_stderr():
+        # The thread that starts a matmul takes a share of it, rather than sleeping until another has woken.
+        os.environ.setdefault("TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD", "true")
+    with muted_stderr(), paused_collector():
         import tensorflow as tf
     if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
         tf.get_logger().setLevel("ERROR")

@@ -80,20 +80,22 @@ class Checkpoint(Source):
         try:
             for name, stored in manifest["files"].items():
                 _check_file(folder, name, stored)
-            known = {field.name for field in dataclasses.fields(Progress)}
             return cls(
                 path=folder,
-                name=os.path.basename(str(manifest["name"])),
+                # It names the folder of a run that starts from here, so it must not be a path.
+                name=re.sub(r"[^\w.-]", "_", manifest["name"]).strip(".") or "model",
                 settings=dict(manifest["config"]),
                 tokenizer=folder if "tokenizer.json" in manifest["files"] else None,
-                progress=Progress(
-                    **{key: value for key, value in manifest["progress"].items() if key in known}
-                ),
-                manifest=manifest | {"tensors": dict(manifest["tensors"])},
+                progress=_progress(manifest["progress"]),
+                manifest=manifest
+                | {
+                    "tensors": {name: list(map(int, shape)) for name, shape in manifest["tensors"].items()},
+                    "working_folder": os.fspath(manifest["working_folder"]),
+                },
             )
         except InputError:
             raise
-        except (KeyError, TypeError, AttributeError, ValueError) as error:
+        except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
             raise DamagedError(f"{files.join(folder, MARKER)}: is damaged ({error!r}).") from None
 
     def has(self, name: str) -> bool:
@@ -105,6 +107,14 @@ class Checkpoint(Source):
                 f"{self.path}: holds no tensor {name} of shape {list(shape)}, which this model needs."
             )
         return read_bundle(files.join(self.path, BUNDLE), name, slice_spec(shape, region))
+
+
+def _progress(stored: dict[str, Any]) -> Progress:
+    progress = Progress(**{field.name: stored[field.name] for field in dataclasses.fields(Progress)})
+    counts = progress.step, progress.position, progress.tokens, progress.steps_at_scale
+    if not all(type(count) is int and 0 <= count < 2**62 for count in counts) or not 0 < progress.loss_scale < 1e30:
+        raise ValueError("progress")
+    return dataclasses.replace(progress, eval_loss=None if progress.eval_loss is None else float(progress.eval_loss))
 
 
 def _read_manifest(folder: str) -> dict[str, Any]:

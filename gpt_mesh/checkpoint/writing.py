@@ -87,6 +87,7 @@ def prune(model_path: str, keep: int) -> None:
         with contextlib.suppress(InputError):
             readable.append(native.Checkpoint.open(folder))
     scored = [(c.progress.eval_loss, c.path) for c in readable if c.progress.eval_loss is not None]
+    scored = [pair for pair in scored if math.isfinite(pair[0])]
     best = min(scored)[1] if scored else None
     for checkpoint in readable[:-keep] if keep else []:
         if checkpoint.path != best:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpt_mesh import runtime
 from gpt_mesh.config.layout import Layout
 from gpt_mesh.mesh import forms
 from gpt_mesh.mesh.collectives import RuntimeCollectives, XlaCollectives
@@ -162,7 +163,8 @@ class Program:
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         if self._launch is None:
-            self._launch = self._mesh.launcher(*self._definition, signature_of(inputs[0]))
+            with runtime.paused_collector():
+                self._launch = self._mesh.launcher(*self._definition, signature_of(inputs[0]))
         return self._launch(inputs)
 
 
