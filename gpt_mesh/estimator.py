@@ -99,7 +99,7 @@ class Estimator:
         if received == signal.SIGINT:
             raise KeyboardInterrupt
         if received:
-            raise SystemExit(128 + received)
+            raise SystemExit(1)
         return self
 
     def evaluate(

@@ -108,7 +108,7 @@ def _tensors(model: str, find: _Find) -> dict[str, StoredTensor]:
     shards = read_json_object(index).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise InputError(f'{index}: has no "weight_map" of file names. Copy or download it again.')
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for name in sorted(set(shards.values())):
         if os.path.basename(name) != name or (path := find(name)) is None:
             raise InputError(f"{model}: lacks {name}, which {INDEX} lists. Copy or download it again.")
@@ -159,7 +159,7 @@ def _on_hub(model: str) -> _Find:
         except Exception as error:  # Each version of the client raises its own HTTP library's errors.
             if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
                 return None
-            reason = str(error).strip().partition("\n")[0][:200]
+            reason = re.split(r"\n|\.\s", str(error.__cause__ or error).strip())[0][:100]
             raise InputError(
                 f"{model}: the Hugging Face hub did not give its {name} ({reason}). Check the name, the "
                 "connection and, for a gated model, HF_TOKEN; or download it and give the folder."

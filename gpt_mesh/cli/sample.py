@@ -90,17 +90,18 @@ def _stream(estimator: Any, prompt: str, options: dict[str, Any]) -> None:
 
 
 def read_prompt(path: str) -> str:
-    from gpt_mesh.text.decoding import decode, without_crlf
+    from gpt_mesh.text.decoding import decode
     from gpt_mesh.text.reading import BrokenInput, Reading, invalid_at
 
-    reading = Reading()
     try:
         with files.open_file(os.path.expanduser(path)) as file:
-            text = "".join(without_crlf(decode(file, path, reading), path, reading))
+            text = "".join(decode(file, path, Reading()))
     except OSError as error:
         raise InputError(f"{path}: the prompt file cannot be read ({error.strerror or error}).") from None
     except BrokenInput:
         text = None
     if text is None or invalid_at(text) is not None:
         raise InputError(f"{path}: the prompt file is not text in a known encoding. Save it as UTF-8.")
-    return text
+    if not text:
+        print(f"{path} is empty, so its samples start from nothing.", file=sys.stderr)
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,9 +1,10 @@
 """Reading LAMBADA's and HellaSwag's items from their published files. Imports no TensorFlow."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from gpt_mesh import files
 from gpt_mesh.config.declare import show
@@ -77,7 +78,7 @@ def _records(path: str, lines_allowed: bool) -> Iterator[Any]:
         if kind == "json" or member.head.lstrip().startswith(b'{"'):
             yield from json_records(member, reading)
         elif kind == "text" and lines_allowed:
-            lines = "".join(decode(member.stream, member.name, reading)).split("\n")
+            lines = re.split(r"\r\n?|\n", "".join(decode(member.stream, member.name, reading)))
             yield from ((line, f"{member.name}, line {n}") for n, line in enumerate(lines, 1) if line.strip())
         else:
             raise BrokenInput(member.name, "is not JSON Lines. Save it with one JSON object a line.")
@@ -94,7 +95,7 @@ def _passage(record: Any, where: str) -> Passage:
         raise BrokenInput(where, '"text" is missing or not text. Each LAMBADA item needs its passage there.')
     context, space, word = text.rstrip().rpartition(" ")
     if not context.strip():
-        raise BrokenInput(where, "the passage has no words before its last. Remove the line.")
+        raise BrokenInput(where, "the passage has no space, and so no last word. Remove the line.")
     return Passage(context, space + word)
 
 
@@ -123,5 +124,5 @@ def _situation(record: Any, where: str) -> Situation:
     return Situation(context, record.get("activity_label"), parts, tuple(endings), number)
 
 
-def _is_text(value: Any) -> Any:
+def _is_text(value: Any) -> TypeGuard[str]:
     return isinstance(value, str) and invalid_at(value) is None

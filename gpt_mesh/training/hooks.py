@@ -72,17 +72,3 @@ class Sample(Periodic):
 
 def sample_text(estimator: Any) -> str:
     return estimator.predict([""], temperature=0.8)[0]["text"]
-
-
-class Save(Periodic):
-    def __init__(self, every: int, progress: Progress, save: Callable[[], None]) -> None:
-        super().__init__(every, last_step=-1)
-        self._progress, self._save, self._saved = progress, save, progress.step
-
-    def act(self, metrics: dict[str, Any]) -> None:
-        self._save()
-        self._saved = self._progress.step
-
-    def end(self) -> None:
-        if self._saved != self._progress.step:
-            self.act({})

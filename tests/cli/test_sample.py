@@ -14,11 +14,11 @@ def estimator(tmp_path_factory):
 
 
 def test_json_has_a_line_for_each_sample_of_each_prompt_and_prompt_file(estimator, capsys):
-    Path("a.txt").write_bytes("né\r\nb".encode("utf-8-sig"))
+    Path("a.txt").write_bytes("né\r\nb\nc".encode("utf-8-sig"))
     Path("b.txt").write_bytes("é".encode("utf-16"))
     flags = "--prompt x --prompt-file a.txt --prompt_file b.txt --num-samples 2 --max_new_tokens 5 --top-k 9 --seed 3"
     status, out, _ = command(capsys, "sample", estimator.config.model_path, *flags.split(), "--json")
-    expected = estimator.predict(["x", "né\nb", "é"], num_samples=2, max_new_tokens=5, top_k=9, seed=3)
+    expected = estimator.predict(["x", "né\nb\nc", "é"], num_samples=2, max_new_tokens=5, top_k=9, seed=3)
     assert (status, [json.loads(line) for line in out.splitlines()]) == (0, expected)
 
 

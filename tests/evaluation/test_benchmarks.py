@@ -206,7 +206,7 @@ def test_items_are_read_however_the_file_was_saved(name, content):
     ("task", "change", "message"),
     [
         ("lambada", {"text": None}, '"text" is missing'),
-        ("lambada", {"text": "word"}, "no words before its last"),
+        ("lambada", {"text": "word"}, "no last word"),
         ("hellaswag", {"label": ""}, "use the validation split"),
         ("hellaswag", {"label": 4}, '"label" must be 0 to 3'),
         ("hellaswag", {"label": True}, '"label" must be 0 to 3'),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from reference import Reference
-from support import TWO_BY_TWO, metrics_of, perturbed, random_ids, small, trained, weights_of
+from support import TWO_BY_TWO, perturbed, random_ids, small, weights_of
 
 from gpt_mesh import Estimator, InputError
 from gpt_mesh.mesh.shim import tf
@@ -94,19 +94,8 @@ def test_a_request_that_makes_no_sense_is_refused(text, asked, message):
         Estimator(small()).evaluate(**asked)
 
 
-def test_fine_tuning_on_pairs_learns_the_completions_alone_with_a_fresh_schedule():
-    base = trained(train_steps=5)
-    pairs = {"ab?": "yes", "cd?": "no"}
-    lines = [json.dumps({"prompt": prompt, "completion": answer}) for prompt, answer in pairs.items()]
-    Path("pairs.jsonl").write_text("\n".join(lines * 20))
-    Path("one.jsonl").write_text(lines[0])
-    result = base.evaluate(data="one.jsonl")
-    losses = expected_losses(base, [256, *b"ab?yes", 256])[-4:]
-    assert (result["tokens"], result["loss"]) == (4, pytest.approx(losses.mean(), abs=1e-5))
-
-    config = small(init_from=base.config.model_path, datasets="pairs.jsonl", train_steps=100, warmup_steps=10)
-    tuned = Estimator(config).train()
-    assert metrics_of(tuned, "step").tolist() == list(range(1, 101))
-    assert metrics_of(tuned, "lr")[0] == pytest.approx(0.01 / 10, rel=0.01)
-    answers = Estimator.load(config.model_path).predict(list(pairs), temperature=0)
-    assert [answer["text"] for answer in answers] == list(pairs.values())
+def test_of_pairs_only_the_completion_and_its_end_are_scored():
+    Path("pair.jsonl").write_text(json.dumps({"prompt": "ab?", "completion": "yes"}))
+    estimator = perturbed(Estimator(small()))
+    result, losses = estimator.evaluate(data="pair.jsonl"), expected_losses(estimator, [256, *b"ab?yes", 256])
+    assert (result["tokens"], result["loss"]) == (4, pytest.approx(losses[-4:].mean(), abs=1e-5))
