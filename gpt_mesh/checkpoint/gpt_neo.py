@@ -138,9 +138,9 @@ def _mismatch(model: ModelSettings, stored: Shapes) -> str | None:
             return f"its {key} is {there}, and this config's {here}. {fix}"
     wanted = {names.stored_name(name) or name: p.shape for name, p in parameters_of(model).items()}
     if odd := sorted(stored.keys() - wanted.keys()) or sorted(wanted.keys() - stored.keys()):
-        key = names.key_behind(odd[0])
+        cause = names.key_behind(odd[0])
         what = f"holds {odd[0]}, which this config lacks" if odd[0] in stored else f"lacks {odd[0]}"
-        return f"{what}{f'; check {key}' if key else ''}. {fix}"
+        return f"{what}{f'; check {cause}' if cause else ''}. {fix}"
     for name, shape in wanted.items():
         if math.prod(shape) != math.prod(stored[name]):
             return f"its {name} has the shape {stored[name]}, and this config's {list(shape)}. {fix}"

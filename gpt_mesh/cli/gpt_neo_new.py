@@ -12,24 +12,22 @@ from gpt_mesh.mesh.cluster import process_place
 from gpt_mesh.training.lock import locked
 
 _EVENTS = r"events\.out\.tfevents\.[^/]+"
-# Paths inside model_path: ours first, then gpt-neo's.
-_WRITTEN = re.compile(
-    "|".join(
-        [
-            r"checkpoint-\d{8,10}(\.damaged\d*)?/(checkpoint\.json|tokenizer(_config)?\.json|(tensors|part-)[^/]+)",
-            r"metrics\.jsonl|run\.json|loss\.svg|wandb_id",
-            r"plugins/profile/[^/]+/[^/]+\.xplane\.pb",
-            r"model\.ckpt-\d+(\.index|\.meta|\.data-\d+-of-\d+)|checkpoint|graph\.pbtxt",
-            rf"((eval|eval_\w+|config)/)?{_EVENTS}",
-        ]
-    )
+# Paths inside model_path that can only be a run's: ours, and gpt-neo's.
+_OURS = (
+    r"checkpoint-\d{8,10}(\.damaged\d*)?/(checkpoint\.json|tokenizer(_config)?\.json|(tensors|part)[.-][^/]+)"
 )
+_THEIRS = r"model\.ckpt-\d+(\.index|\.meta|\.data-\d+-of-\d+)"
+# Other programs use these names too, so they count only beside a run of that kind.
+_BESIDE_OURS = (
+    rf"metrics\.jsonl|run\.json|loss\.svg|wandb_id|{_EVENTS}|plugins/profile/[^/]+/[^/]+\.xplane\.pb"
+)
+_BESIDE_THEIRS = rf"checkpoint|graph\.pbtxt|((eval|eval_\w+|config)/)?{_EVENTS}"
 _SEARCHED = re.compile(r"checkpoint-[^/]+|plugins(/profile(/[^/]+)?)?|eval(_\w+)?|config")
 
 
 def clear_folder(config: Config) -> None:
     folder, origin = config.model_path, config.run.init_from
-    doomed = _written(folder, "")
+    doomed = _written(folder)
     if not doomed:
         return
     if process_place()[1] > 1:
@@ -51,16 +49,28 @@ def clear_folder(config: Config) -> None:
                     files.remove(files.join(folder, name))
 
 
-def _written(folder: str, inside: str) -> list[str]:
+def _written(folder: str) -> list[str]:
+    names, record = _listed(folder, ""), files.join(folder, "run.json")
+
+    def matching(pattern: str) -> list[str]:
+        return [name for name in names if re.fullmatch(pattern, name)]
+
+    ours, theirs = matching(_OURS), matching(_THEIRS)
+    if ours or ("run.json" in names and b'"data_fingerprint"' in files.read_bytes(record)):
+        ours += matching(_BESIDE_OURS)
+    return sorted({*ours, *theirs, *(matching(_BESIDE_THEIRS) if theirs else [])})
+
+
+def _listed(folder: str, inside: str) -> list[str]:
     found = []
     for entry in files.list_dir(files.join(folder, inside)):
         name, path = inside + entry, files.join(folder, inside + entry)
         if not files.is_dir(path):
-            found += [name] if _WRITTEN.fullmatch(name) else []
+            found.append(name)
         elif _SEARCHED.fullmatch(name):
             if os.path.islink(path):
                 raise InputError(f"--new: {path} is a link to another folder. Remove the link yourself.")
-            found += _written(folder, f"{name}/")
+            found += _listed(folder, f"{name}/")
     return found
 
 

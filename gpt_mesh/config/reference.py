@@ -21,7 +21,7 @@ parses as JSON, and dots reach into nested keys. An unknown key is an error that
 
 Keys marked † give stored weights their meaning: a run cannot resume with another value, and `init_from` replaces them.
 """
-_KINDS = {bool: "true, false", int: "whole number", float: "number", str: "text"}
+_KINDS: dict[object, str] = {bool: "true, false", int: "whole number", float: "number", str: "text"}
 _LIMITS = {"least": "≥", "most": "≤", "below": "<"}
 
 

@@ -126,6 +126,15 @@ def test_new_asks_and_removes_only_what_runs_wrote(capsys, monkeypatch):
     assert {str(path.relative_to("run")) for path in Path("run").rglob("*")} == {*mine, "eval", ".lock"}
 
 
+def test_new_leaves_the_logs_of_another_program(capsys, monkeypatch):
+    Path("run").mkdir()
+    names = ["checkpoint", "events.out.tfevents.1", "metrics.jsonl", "run.json"]
+    for name in names:
+        Path("run", name).write_text("{}")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("y\n"))
+    assert main(capsys, "--new", "train_steps=0")[0] == 0 and sorted(os.listdir("run")) == names
+
+
 def test_check_dataset_prints_an_example_and_trains_nothing(capsys):
     status, printed, _ = main(capsys, "--check_dataset")
     example = printed.splitlines()[0]
