@@ -27,7 +27,8 @@ class Muon(AdamW):
 
     def apply(self, device: Device, updates: Sequence[Update], step: Step) -> None:
         super().apply(device, [update for update in updates if not _is_hidden(update.parameter)], step)
-        momentum, previous = self.settings.muon_momentum, []
+        momentum = self.settings.muon_momentum
+        previous: list[tf.Tensor] = []
         for stack in _stacks([update for update in updates if _is_hidden(update.parameter)]):
             # One stack at a time, or a device would hold all gathered matrices at once.
             with tf.control_dependencies(previous):

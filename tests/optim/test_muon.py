@@ -13,7 +13,8 @@ from support import (
     weights_of,
 )
 
-from gpt_mesh import Estimator
+from gpt_mesh import Config, Estimator
+from gpt_mesh.model import parameters_of
 
 MUON = {
     "opt_name": "muon",
@@ -75,3 +76,10 @@ def test_steps_equal_pytorchs_muon_with_adamw_for_the_rest(one_device, monkeypat
 def test_any_mesh_and_state_sharding_give_the_numbers_of_one_device(one_device, placement, monkeypatch):
     monkeypatch.setattr("gpt_mesh.optim.muon._STACK_ELEMENTS", 8192)
     assert_same_run(trained(**MUON, **TWO_BY_TWO | placement), one_device)
+
+
+@pytest.mark.parametrize(("name", "most"), [("tiny_modern", 828_672), ("gpt2_small_modern", 124_439_808)])
+def test_a_modern_config_has_no_more_parameters_than_its_counterpart(name, most):
+    config = Config.load(name, n_vocab=Config.load(name).n_vocab or 257)
+    assert (config.opt_name, config.lr_decay, config.qk_norm) == ("muon", "wsd", True)
+    assert sum(np.prod(parameter.shape) for parameter in parameters_of(config.model).values()) <= most
