@@ -1,6 +1,7 @@
 """Importing TensorFlow: quietly, and with the settings that it reads only once."""
 
 import contextlib
+import faulthandler
 import functools
 import gc
 import os
@@ -36,6 +37,9 @@ def muted_stderr() -> Iterator[None]:
     with tempfile.TemporaryFile() as held:
         original = os.dup(2)
         os.dup2(held.fileno(), 2)
+        reports_crashes = not faulthandler.is_enabled()  # Or one in the block would be silent.
+        if reports_crashes:
+            faulthandler.enable(original)
         try:
             yield
         except BaseException:
@@ -43,6 +47,8 @@ def muted_stderr() -> Iterator[None]:
             os.write(original, held.read())
             raise
         finally:
+            if reports_crashes:
+                faulthandler.disable()
             sys.stderr.flush()
             os.dup2(original, 2)
             os.close(original)

@@ -54,8 +54,8 @@ def candidates(config: Config, devices: int) -> list[Layout]:
             if len(mesh) == 1 or ("batch", "x") in rules
         ]
     legal = [layout for layout in found if not find_clash(layout.rules) and not find_misfit(layout, sizes)]
-    busiest = max(len({axis for _, axis in layout.rules}) for layout in legal)
-    return [layout for layout in legal if len({axis for _, axis in layout.rules}) == busiest]
+    working = {layout: layout.count({axis for _, axis in layout.rules}) for layout in legal}
+    return [layout for layout in legal if working[layout] == max(working.values())]
 
 
 def _meshes(names: list[str], devices: int) -> Iterator[tuple[tuple[str, int], ...]]:

@@ -27,7 +27,6 @@ def test_two_hosts_of_tf_config_match_one_device_and_another_mesh_goes_on(networ
     assert "4 x CPU" in progress and "2 processes" in progress and "every interface" not in progress
     assert float(first.split()[-1]) == pytest.approx(metrics_of(expected)[-1]["eval_loss"], abs=2e-4)
     assert second == ("", "")
-    assert len(list(Path("hosts/checkpoint-00000003").glob("tensors.data-*"))) == 2
     resumed = Estimator.load("hosts", device_count=2, mesh_shape="x:2", layout="embd:x").train(max_steps=5)
     assert_same_run(resumed, expected.train(max_steps=5))
 

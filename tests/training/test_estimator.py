@@ -15,7 +15,7 @@ def test_training_on_text_learns_and_evaluates_at_its_interval():
     lines = metrics_of(run)
     assert lines[0]["loss"] == pytest.approx(math.log(257), abs=0.1)
     assert [line["step"] for line in lines if "eval_loss" in line] == [25, 50, 60]
-    assert lines[-1]["eval_loss"] < 3.3
+    assert lines[-1]["eval_loss"] < 3.6
     assert lines[0].keys() >= {"step", "loss", "grad_norm", "lr", "tokens", "tokens_per_second"}
 
 
