@@ -8,6 +8,7 @@ import pytest
 os.environ.setdefault(
     "OMP_NUM_THREADS", "1"
 )  # PyTorch's threads spin, which on a busy machine costs minutes.
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # Test models are too small to share out.
 # Tests compile hundreds of tiny kernels and run each a few times.
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"

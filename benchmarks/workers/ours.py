@@ -6,6 +6,7 @@ from typing import Any
 from protocol import CASE, report, serve, wait_for_round
 
 from gpt_mesh import Config, Estimator, Hook
+from gpt_mesh.planning.cores import dedicate_process
 
 
 class Rounds(Hook):
@@ -28,7 +29,9 @@ def train() -> None:
         **CASE.overrides,
     }
     endless = {"train_steps": 10**6, "steps_per_checkpoint": 0, "steps_per_sample": 0, "eval_steps": 0}
-    Estimator(Config.load(CASE.config, **endless | settings)).train(hooks=[Rounds()])
+    config = Config.load(CASE.config, **endless | settings)
+    dedicate_process(config)  # As `gpt-mesh train` does.
+    Estimator(config).train(hooks=[Rounds()])
 
 
 def sample() -> None:

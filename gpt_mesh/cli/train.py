@@ -15,11 +15,13 @@ def add(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = arguments.load_config(args)
 
+    from gpt_mesh.planning.cores import dedicate_process
     from gpt_mesh.training.inputs import Inputs
 
     # Opened before TensorFlow is imported, so that a mistake shows at once.
     inputs = Inputs.of(config)
     inputs.check_trainable(has_input_fn=False)
+    dedicate_process(inputs.config)
 
     from gpt_mesh.estimator import from_inputs
     from gpt_mesh.training.hooks import sample_text

@@ -52,7 +52,10 @@ def find_devices(settings: MeshSettings, folder: str) -> Devices:
     total = count * processes
     memory: int | None
     if kind == "CPU":
-        form, memory = Form.KERNELS, host_memory() // (count * neighbours)
+        form, memory = (
+            Form.KERNELS if has_cpu_compiler() else Form.NOTHING,
+            host_memory() // (count * neighbours),
+        )
     elif kind == "GPU":
         form, memory = Form.WHOLE if total == 1 else Form.STRETCHES, device_memory(kind)
     else:
@@ -77,6 +80,17 @@ def has_native_bfloat16() -> bool:
         bool({"avx512_bf16", "amx_bf16"} & runtime.cpu_flags())
         and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0"
     )
+
+
+@functools.cache
+def has_cpu_compiler() -> bool:
+    """TensorFlow's TPU build has no XLA for CPUs."""
+    try:
+        with tf.device("CPU:0"):
+            tf.function(lambda x: x, jit_compile=True, autograph=False)(tf.zeros([]))
+    except tf.errors.OpError:
+        return False
+    return True
 
 
 def host_memory() -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 from gpt_mesh.config.layout import Layout
 from gpt_mesh.errors import InputError, RunError
+from gpt_mesh.mesh.hardware import has_cpu_compiler
 from gpt_mesh.mesh.programs import Function, pure
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.placement import Storage
@@ -35,6 +36,10 @@ def to_hlo(function: Function, layout: Layout, state: dict[str, list[int]], sign
 
 
 def check_compiler() -> None:
+    if not has_cpu_compiler():
+        raise InputError(
+            "--compile: needs the usual tensorflow package, not tensorflow-tpu. Run it on another machine."
+        )
     if not (importlib.util.find_spec("jax") and importlib.util.find_spec("libtpu")):
         raise InputError('--compile: needs the TPU compiler. In the clone, run: pip install ".[compile]"')
 

@@ -67,7 +67,7 @@ def estimate(
         weights=weights,
         gradients=walk.peak[1],
         optimizer=slots,
-        activations=walk.peak[0],
+        activations=walk.peak[0] * (batching.count if batching.side_by_side else 1),
         runtime=_runtime(hardware, len(operations), walk.peak[0] + walk.peak[1]),
         traffic=round(traffic),
         flops=flops,

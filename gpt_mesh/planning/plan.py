@@ -7,6 +7,7 @@ from typing import Any
 from gpt_mesh.config import Config
 from gpt_mesh.config.layout import Layout, parse_mesh_shape, parse_rules
 from gpt_mesh.errors import InputError
+from gpt_mesh.planning.cores import lanes
 from gpt_mesh.planning.estimate import Estimate, estimate
 from gpt_mesh.planning.hardware import GIB, Hardware
 from gpt_mesh.planning.layouts import candidates
@@ -156,6 +157,8 @@ def _batched(config: Config, hardware: Hardware, layout: Layout) -> Plan:
     most, precision = _most_rows(config, hardware), _precision(config, hardware)
     while True:
         batching = Batching.of(config.batch_size, layout.parts("batch"), most)
+        if hardware.kind == "CPU" and layout.size == batching.count == 1 and (count := lanes(config)) > 1:
+            batching = Batching(config.batch_size // count, count, side_by_side=True)
         plan = Plan(
             config,
             hardware,

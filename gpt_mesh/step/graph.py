@@ -18,6 +18,7 @@ class Batching:
 
     micro_batch: int
     count: int
+    side_by_side: bool = False  # All micro-batches at once, a core each, rather than one after another.
 
     @classmethod
     def of(cls, batch_size: int, parts: int, most: int | None) -> "Batching":

@@ -92,11 +92,18 @@ class TrainStep:
         if count == 1:
             return add(rows, {})
 
-        def body(index: tf.Tensor, total: tf.Tensor, gradients: dict) -> tuple:
-            batch = {
+        def part(index: int | tf.Tensor) -> dict[str, tf.Tensor]:
+            return {
                 name: tf.gather(tf.reshape(x, [count, size, *x.shape[1:]]), index) for name, x in rows.items()
             }
-            loss, weights = add(batch, gradients)
+
+        if self._batching.side_by_side:
+            losses, lanes = zip(*(add(part(index), {}) for index in range(count)), strict=True)
+            totals = {name: _sum([lane.gradients[name] for lane in lanes]) for name in self.weights}
+            return tf.add_n(losses), DeviceWeights(device, self._storage, state, totals)
+
+        def body(index: tf.Tensor, total: tf.Tensor, gradients: dict) -> tuple:
+            loss, weights = add(part(index), gradients)
             # The next micro-batch waits for this one, or both would be in memory.
             with tf.control_dependencies(list(weights.gradients.values())):
                 return index + 1, total + loss, weights.gradients
@@ -155,3 +162,7 @@ def repeated(step: TrainStep) -> Function:
 @forms.fused
 def _sum_of_squares(x: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.square(tf.cast(x, tf.float32)))
+
+
+def _sum(tensors: list[tf.Tensor]) -> tf.Tensor:
+    return tf.add_n([tf.cast(x, tf.float32) for x in tensors])

@@ -129,6 +129,7 @@ class Run:
         config, plan, step, source = self._config, self._plan, self.progress.step, self._inputs.source
         tokens, tokenizer = config.batch_size * config.model.n_ctx, self._inputs.known_tokenizer
         micro = f" in {plan.batching.count} micro-batches" if plan.batching.count > 1 else ""
+        micro += " side by side" * plan.batching.side_by_side
         origin = f", resuming at step {step}" if step else f", from {source.path}" if source else ""
         lines = {
             "devices": f"{plan.hardware.name}, {plan.precision}",

@@ -27,12 +27,18 @@ PLACEMENTS = {
 }
 
 
+needs_xla = pytest.mark.skipif(
+    not hardware.has_cpu_compiler(), reason="TensorFlow's TPU build has no XLA for CPUs"
+)
+
+
 def use_form(monkeypatch, form):
     monkeypatch.setattr(
         placing, "find_devices", lambda *args: dataclasses.replace(hardware.find_devices(*args), form=form)
     )
 
 
+@needs_xla
 @pytest.mark.parametrize(("placement", "iterations"), [("tensor", 1), ("gpt3", 2)])
 def test_the_whole_xla_step_on_four_replicas_follows_the_cpu(one_device, monkeypatch, placement, iterations):
     one_device.run(NUMBERS)
@@ -41,6 +47,7 @@ def test_the_whole_xla_step_on_four_replicas_follows_the_cpu(one_device, monkeyp
     one_device.check(NUMBERS, PLACEMENTS[placement])
 
 
+@needs_xla
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_the_step_for_several_gpus_is_compiled_and_follows_the_cpu(one_device, monkeypatch, placement):
     one_device.run(NUMBERS)
@@ -60,6 +67,7 @@ def test_the_step_for_several_gpus_is_compiled_and_follows_the_cpu(one_device, m
     assert not {kind for kind in kinds if "MatMul" in kind}
 
 
+@needs_xla
 @pytest.mark.parametrize("form", [Form.WHOLE, Form.NOTHING], ids=["one_gpu", "plug_in"])
 def test_the_step_for_one_gpu_or_a_plug_in_follows_the_cpu(one_device, monkeypatch, form):
     expected = one_device.run(NUMBERS).predict("To be", max_new_tokens=8, top_p=0.9)
@@ -68,6 +76,7 @@ def test_the_step_for_one_gpu_or_a_plug_in_follows_the_cpu(one_device, monkeypat
     assert trained(**NUMBERS).predict("To be", max_new_tokens=8, top_p=0.9) == expected
 
 
+@needs_xla
 def test_the_tpu_launcher_drives_a_strategy_several_steps_a_call(one_device, monkeypatch):
     """A strategy over one CPU stands in for the TPU's; no resolver is made."""
     one_device.run(NUMBERS)

@@ -1,0 +1,26 @@
+"""Sharing out a CPU's cores. Waking a thread for each small matmul costs more than the thread saves."""
+
+import os
+
+from gpt_mesh import runtime
+from gpt_mesh.config import Config
+
+_SMALL_MATMUL = 1 << 25  # Multiplications in one projection of a step.
+_LEAST_IN_A_LANE = 1 << 14  # Elements of the residual stream.
+_MOST_LANES = 4  # Each is another copy of the graph.
+
+
+def lanes(config: Config) -> int:
+    """The number of parts of a small batch that one CPU device takes side by side."""
+    width, elements = config.model.n_embd, config.batch_size * config.model.n_ctx * config.model.n_embd
+    if elements * width > _SMALL_MATMUL or config.mesh.tokens_per_mb_per_replica:
+        return 1
+    most = min(runtime.cores(), _MOST_LANES, elements // _LEAST_IN_A_LANE)
+    return max((count for count in range(1, most + 1) if config.batch_size % count == 0), default=1)
+
+
+def dedicate_process(config: Config) -> None:
+    """For a process that trains this one model, before TensorFlow starts and fixes its threads for good."""
+    devices = config.mesh.device_count or 1
+    if devices >= runtime.cores() or (devices == 1 and lanes(config) > 1):
+        os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
