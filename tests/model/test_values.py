@@ -29,7 +29,7 @@ def test_a_variant_is_causal_and_its_logits_and_gradients_equal_plain_pytorch(va
 
 @pytest.mark.parametrize(
     ("variant", "mesh"),
-    [(variant, {}) for variant in VARIANTS if variant not in ("gpt2", "gpt_neo")]
+    [(variant, {}) for variant in VARIANTS if variant != "gpt2"]
     + [("neo_linear_and_experts", {**TWO_BY_TWO, "layout": "batch:x,experts:x,heads:y,expert_hidden:y"})],
 )
 def test_cached_sampling_draws_what_plain_pytorch_would(variant, mesh):
