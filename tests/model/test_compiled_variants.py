@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from mesh.replicas import ReplicaMesh
-from mesh.test_accelerator_forms import use_form
+from mesh.test_accelerator_forms import needs_xla, use_form
 from model.variants import EXPERTS
 from support import TWO_BY_TWO, assert_same_run, metrics_of, trained
 
@@ -26,6 +26,7 @@ def on_the_cpu(tmp_path_factory):
     return trained(**ALL, model_path=str(tmp_path_factory.mktemp("cpu")))
 
 
+@needs_xla
 @pytest.mark.parametrize("form", [Form.WHOLE, Form.STRETCHES])
 def test_the_step_and_the_samples_of_gpus_follow_the_cpu(on_the_cpu, monkeypatch, form):
     expected = on_the_cpu.predict("To be", max_new_tokens=6)
@@ -35,6 +36,7 @@ def test_the_step_and_the_samples_of_gpus_follow_the_cpu(on_the_cpu, monkeypatch
     assert run.predict("To be", max_new_tokens=6) == expected
 
 
+@needs_xla
 def test_the_step_of_a_tpu_follows_the_cpu(on_the_cpu, monkeypatch):
     monkeypatch.setattr(placing, "Mesh", ReplicaMesh)
     assert_same_run(trained(**ALL, **SPLIT), on_the_cpu)
