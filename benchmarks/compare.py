@@ -60,7 +60,9 @@ def train(args: argparse.Namespace) -> None:
             )
             flops = per_token * ours.median
             share, rate = flops / matmul.median, matmul.median / 1e9
-            print(f"model FLOPs: {flops / 1e9:.0f} G/s, {share:.0%} of TensorFlow's matmul rate of {rate:.0f}")
+            print(
+                f"model FLOPs: {flops / 1e9:.0f} G/s, {share:.0%} of TensorFlow's matmul rate of {rate:.0f}"
+            )
 
 
 def sample(args: argparse.Namespace) -> None:

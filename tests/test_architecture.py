@@ -57,4 +57,6 @@ def test_each_folder_imports_only_from_those_before_it():
 
 def test_only_the_shim_imports_tensorflows_private_parts():
     private = ("tensorflow.python", "tensorflow.compiler", "tensorflow.core", "mesh_tensorflow")
-    assert {path.name for _, path in modules() if any(name.startswith(private) for name in imports_of(path))} == {"shim.py"}
+    assert {
+        path.name for _, path in modules() if any(name.startswith(private) for name in imports_of(path))
+    } == {"shim.py"}

@@ -91,8 +91,8 @@ def _newest_prefix(folder: str) -> str | None:
 def _opened(prefix: str, config: Config, name: str, working_folders: list[str]) -> Source:
     tf = runtime.tensorflow()
     try:
-        with runtime.muted_stderr():
-            reader = tf.train.load_checkpoint(prefix)
+        with runtime.muted_stderr(), native.literal(prefix) as plain:
+            reader = tf.train.load_checkpoint(plain)
             shapes = reader.get_variable_to_shape_map()
             step = int(reader.get_tensor("global_step")) if "global_step" in shapes else None
     except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:

@@ -1,10 +1,13 @@
 """Reading our checkpoints, and finding them in a run's folder. docs/checkpoints.md specifies the format."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import os
 import re
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,13 +55,26 @@ def slice_spec(shape: tuple[int, ...], region: tuple[slice, ...]) -> str:
     )
 
 
+@contextlib.contextmanager
+def literal(prefix: str) -> Iterator[str]:
+    """A name for a bundle that TensorFlow, which takes it for a pattern, cannot mistake: `run [1]` gets a link."""
+    folder, name = os.path.split(prefix)
+    if files.is_url(prefix) or not re.search(r"[*?\[]", folder):
+        yield prefix
+        return
+    with tempfile.TemporaryDirectory() as plain:
+        os.symlink(os.path.abspath(folder), os.path.join(plain, "link"))
+        yield os.path.join(plain, "link", name)
+
+
 def read_bundle(prefix: str, name: str, spec: str = "", dtype: str = "float32") -> Any:
     """Verifies the checksum of whatever it reads."""
     tf = runtime.tensorflow()
     try:
-        return tf.raw_ops.RestoreV2(
-            prefix=prefix, tensor_names=[name], shape_and_slices=[spec], dtypes=[dtype]
-        )[0]
+        with literal(prefix) as plain:
+            return tf.raw_ops.RestoreV2(
+                prefix=plain, tensor_names=[name], shape_and_slices=[spec], dtypes=[dtype]
+            )[0]
     except tf.errors.OpError as error:
         if isinstance(error, tf.errors.ResourceExhaustedError | tf.errors.UnavailableError):
             raise  # No fault of the file's.
@@ -112,9 +128,14 @@ class Checkpoint(Source):
 def _progress(stored: dict[str, Any]) -> Progress:
     progress = Progress(**{field.name: stored[field.name] for field in dataclasses.fields(Progress)})
     counts = progress.step, progress.position, progress.tokens, progress.steps_at_scale
-    if not all(type(count) is int and 0 <= count < 2**62 for count in counts) or not 0 < progress.loss_scale < 1e30:
+    if (
+        not all(type(count) is int and 0 <= count < 2**62 for count in counts)
+        or not 0 < progress.loss_scale < 1e30
+    ):
         raise ValueError("progress")
-    return dataclasses.replace(progress, eval_loss=None if progress.eval_loss is None else float(progress.eval_loss))
+    return dataclasses.replace(
+        progress, eval_loss=None if progress.eval_loss is None else float(progress.eval_loss)
+    )
 
 
 def _read_manifest(folder: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +30,23 @@ class Shard:
     sha256: str
     blocks: list[list[int]]
 
+    def checked(self) -> "Shard":
+        """Raises unless this could have been written by us."""
+        parts = self.file.replace("\\", "/").split("/")
+        if not all(part not in ("", "..") and part.isprintable() for part in parts):
+            raise ValueError(f"the shard {self.file!r} is not inside its folder")
+        numbers = [self.bytes, self.tokens, self.max_id, *itertools.chain(*self.blocks)]
+        if not all(type(number) is int and 0 <= number < 2**62 for number in numbers) or not isinstance(
+            self.sha256, str
+        ):
+            raise ValueError(f"{self.file} has a value of the wrong kind")
+        if not self.blocks or any(len(block) != 3 for block in self.blocks):
+            raise ValueError(f"the blocks of {self.file} are not triples")
+        sizes, tokens, _ = map(sum, zip(*self.blocks, strict=True))
+        if tokens != self.tokens or not tokens <= sizes <= self.bytes:
+            raise ValueError(f"the blocks of {self.file} do not add up")
+        return self
+
 
 class Manifest:
     def __init__(self, path: str) -> None:
@@ -42,9 +60,18 @@ class Manifest:
                 self.fingerprint = str(self.values["tokenizer"]["fingerprint"])
                 self.documents = {split: int(self.values["splits"][split]["documents"]) for split in SPLITS}
                 self.shards = {
-                    split: [Shard(**shard) for shard in self.values["shards"][split]] for split in SPLITS
+                    split: [Shard(**shard).checked() for shard in self.values["shards"][split]]
+                    for split in SPLITS
                 }
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (
+            OSError,
+            ValueError,
+            KeyError,
+            TypeError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+        ) as error:
             problem = f"no {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{path}: is damaged ({problem}). Copy it again, or tokenize again.") from None
         if version != VERSION:

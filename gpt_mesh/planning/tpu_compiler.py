@@ -12,8 +12,8 @@ def as_mlir(hlo: bytes, donated: int = 0) -> Any:
 
     with make_ir_context(), ir.Location.unknown():
         module = ir.Module.parse(hlo_to_stablehlo(hlo))
-        entry = ir.SymbolTable(module.operation)["main"]
-        aliases = [
+        entry: Any = ir.SymbolTable(module.operation)["main"]
+        aliases: list[Any] = [
             {"tf.aliasing_output": ir.IntegerAttr.get(ir.IntegerType.get_signless(32), i)}
             for i in range(donated)
         ]
@@ -36,7 +36,7 @@ def compile_arguments(devices: list[Any]) -> tuple[Any, Any]:
 def main(topology: str, replicas: str, donated: str) -> None:
     from jax.experimental.topologies import get_topology_desc
 
-    devices = get_topology_desc(topology, "tpu").devices[: int(replicas)]
+    devices: list[Any] = get_topology_desc(topology, "tpu").devices[: int(replicas)]
     module = as_mlir(sys.stdin.buffer.read(), int(donated))
     used = devices[0].client.compile(module, *compile_arguments(devices)).get_compiled_memory_stats()
     buffers = (

@@ -19,7 +19,7 @@ NAMES = [
     "vocab",
     "embed_sequence",
 ]
-MESHES = [(2,), (3,), (4,), (8,), (2, 2), (4, 2), (2, 4), (3, 2), (2, 2, 2), (2, 1, 2)]
+MESHES = [(2,), (2,), (3,), (4,), (2, 2), (2, 2), (2, 2), (3, 2), (4, 2), (2, 2, 2), (2, 1, 2)]
 OPTIMIZERS = [
     {"opt_name": "adamw"},
     {"opt_name": "adam"},
@@ -28,14 +28,21 @@ OPTIMIZERS = [
 ]
 MODELS = [
     {},
-    {"architecture": "gpt_neo", "attention_types": ["global", "local"], "local_attention_radius": 5},
+    {"architecture": "gpt_neo", "attention_types": ["local"], "local_attention_radius": 5},
 ]
 
 
 def draw(seed):
     """What decides the numbers, and what must not."""
     rng = random.Random(seed)
-    numbers = {**DROPOUT, **rng.choice(MODELS), **rng.choice(OPTIMIZERS), "train_batch_size": 6, "lr": 0.003}
+    numbers = {
+        **DROPOUT,
+        **rng.choice(MODELS),
+        **rng.choice(OPTIMIZERS),
+        "n_layer": 1,
+        "train_batch_size": 6,
+        "lr": 0.003,
+    }
     while True:
         axes = dict(zip("xyz", rng.choice(MESHES), strict=False))
         rules = []

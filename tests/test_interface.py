@@ -1,0 +1,44 @@
+"""What programs may rely on. A release may add to these lists, and never take away."""
+
+import inspect
+import json
+import re
+
+import pytest
+from support import ROOT, command, metrics_of, text_config_file
+
+import gpt_mesh
+from gpt_mesh import Config, Estimator, Hook
+
+RELEASED = json.loads((ROOT / "tests/released/interface.json").read_text())
+
+
+def test_names_and_arguments():
+    assert set(gpt_mesh.__all__) >= set(RELEASED["names"])
+    for name, arguments in RELEASED["arguments"].items():
+        owner, method = name.split(".")
+        function = getattr({"Config": Config, "Estimator": Estimator, "Hook": Hook}[owner], method)
+        assert [p for p in inspect.signature(function).parameters if p in arguments] == arguments
+
+
+def test_config_keys_and_their_defaults():
+    config = Config({})
+    assert {key: config[key] for key in RELEASED["defaults"]} == RELEASED["defaults"]
+
+
+def test_shipped_configs():
+    assert [Config.load(name).name for name in RELEASED["configs"]] == RELEASED["configs"]
+
+
+@pytest.mark.parametrize("name", RELEASED["flags"])
+def test_flags(capsys, name):
+    assert set(re.findall(r"--[a-z][\w-]*", command(capsys, name, "--help")[1])) >= set(
+        RELEASED["flags"][name]
+    )
+
+
+def test_output_fields(capsys):
+    assert command(capsys, "train", text_config_file("run"))[0] == 0
+    assert metrics_of("run")[-1].keys() >= set(RELEASED["metrics"])
+    for line, fields in RELEASED["fields"].items():
+        assert json.loads(command(capsys, *line.split(), "--json")[1]).keys() >= set(fields)

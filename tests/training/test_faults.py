@@ -1,0 +1,187 @@
+"""Each fault is really injected."""
+
+import json
+import os
+import random
+import resource
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hosts import finish, private_network
+from support import (
+    DROPOUT,
+    assert_same_bits,
+    metrics_of,
+    process,
+    random_input_fn,
+    small,
+    text_config,
+    text_config_file,
+    trained,
+    weights_of,
+)
+
+from gpt_mesh import Estimator, Hook, InputError, files
+from gpt_mesh.errors import RunError
+from gpt_mesh.training import lock
+from gpt_mesh.training.trainer import Trainer
+
+SHARDED = {**DROPOUT, "mesh_shape": "x:2", "layout": "batch:x", "shard_state": "all", "eval_steps": 0}
+KILLS = int(os.environ.get("GPT_MESH_KILLS", 3))
+
+
+def steps_logged(folder):
+    log = Path(folder, "metrics.jsonl")
+    return log.read_text().count("\n") if log.exists() else 0
+
+
+def wait_for_a_new_step(folder, running):
+    before, deadline = steps_logged(folder), time.monotonic() + 600
+    while steps_logged(folder) <= before:
+        assert running.poll() is None, running.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def test_kills_at_random_moments_change_no_bit():
+    # A save after every second step, so that most kills land in one.
+    settings, rng = (
+        {**SHARDED, "device_count": 2, "steps_per_checkpoint": 2, "train_steps": 10**6},
+        random.Random(0),
+    )
+    config = text_config_file("killed", **settings)
+    for _ in range(KILLS):
+        running = process("train", config)
+        wait_for_a_new_step("killed", running)
+        time.sleep(rng.uniform(0, 0.5))
+        running.kill()
+        running.communicate()
+    last = steps_logged("killed") + 3
+    resumed = Estimator(text_config("killed", **settings)).train(max_steps=last)
+    unbroken = Estimator(text_config("unbroken", **settings | {"steps_per_checkpoint": 0})).train(
+        max_steps=last
+    )
+    assert_same_bits(resumed, unbroken)
+
+
+def test_a_killed_host_ends_the_other_and_a_signal_stops_both_at_one_saved_step():
+    settings, rng = {**SHARDED, "steps_per_checkpoint": 2, "train_steps": 10**6}, random.Random(0)
+    config = text_config_file("killed", **settings)
+    with private_network() as network:
+        for index in range(KILLS // 3):
+            hosts = network.start_two("train", config)
+            wait_for_a_new_step("killed", hosts[0])
+            time.sleep(rng.uniform(0, 0.5))
+            victim = hosts.pop(1 - index % 2)
+            victim.kill()
+            victim.communicate()
+            ((_, err),) = finish(hosts, status=1)
+            assert "Another host stopped answering" in err and "Traceback" not in err
+        hosts = network.start_two("train", config)
+        wait_for_a_new_step("killed", hosts[0])
+        listening = subprocess.run(
+            [*network.prefix, "sh", "-c", "ss -ltnH || true"], capture_output=True, text=True
+        )
+        assert all("%lo:" in line for line in listening.stdout.splitlines())
+        hosts[1].terminate()
+        last = int(finish(hosts, status=1)[0][1].split("Step ")[-1].split()[0])
+    assert last == steps_logged("killed")
+    unbroken = text_config("unbroken", **settings | {"steps_per_checkpoint": 0, "device_count": 2})
+    assert_same_bits(Estimator.load("killed"), Estimator(unbroken).train(max_steps=last))
+
+
+@pytest.mark.parametrize(
+    ("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_finishes_the_step_and_saves(number, ending):
+    class Interrupt(Hook):
+        def after_step(self, metrics):
+            if metrics["step"] == 2:
+                os.kill(os.getpid(), number)
+
+    handler = signal.getsignal(number)
+    with pytest.raises(ending):
+        Estimator(small(train_steps=9, model_path="run")).train(random_input_fn, hooks=[Interrupt()])
+    assert signal.getsignal(number) == handler
+    assert_same_bits(Estimator.load("run"), trained(train_steps=3))
+
+
+def poison(monkeypatch, steps):
+    run = Trainer.run
+
+    def poisoned(self, batches, progress, **options):
+        if progress.step + 1 in steps:
+            batches[0].weights[0, 0] = np.inf
+        return run(self, batches, progress, **options)
+
+    monkeypatch.setattr(Trainer, "run", poisoned)
+
+
+@pytest.mark.parametrize("opt_name", ["adamw", "adafactor", "muon"])
+def test_a_step_that_is_not_finite_changes_nothing(monkeypatch, capsys, opt_name):
+    def state(run):
+        return {name: variable.slices[0].numpy() for name, variable in run._run._trainer.state.items()}
+
+    before = state(trained(opt_name=opt_name, train_steps=2))
+    poison(monkeypatch, {3})
+    run = trained(opt_name=opt_name)
+    np.testing.assert_equal(state(run), before)
+    assert "Step 3 changed nothing" in capsys.readouterr().err and metrics_of(run)[2]["grad_norm"] is None
+
+
+def test_a_run_that_stays_not_finite_stops_with_a_diagnosis(monkeypatch):
+    poison(monkeypatch, range(3, 99))
+    with pytest.raises(RunError, match=r"Step 12.*diverged.*lower lr"):
+        trained(train_steps=50, steps_per_checkpoint=5, model_path="run")
+    assert all(np.isfinite(x).all() for x in weights_of(Estimator.load("run")).values())
+
+
+def test_a_full_disk_gives_a_clear_message_and_loses_nothing_saved():
+    estimator, limits = trained(model_path="run"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    try:
+        with pytest.raises(RunError, match=r"checkpoint-00000004: could not be written.*intact"):
+            estimator.train(random_input_fn, max_steps=4)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in Path("run").glob("checkpoint-*")] == ["checkpoint-00000003"]
+    assert_same_bits(estimator.train(random_input_fn, max_steps=4), trained(train_steps=4))
+
+
+def test_running_out_of_memory_gives_a_clear_message():
+    # One variable is larger than any address space.
+    config = text_config_file("run", n_embd=1 << 23, n_head=1, n_layer=1, n_vocab=1 << 24, check_memory=False)
+    ((_, err),) = finish([process("train", config)], status=1)
+    assert "ran out of memory" in err and "Traceback" not in err
+
+
+@pytest.mark.parametrize("folder", ["run", "ram://busy/run"])
+def test_a_second_run_in_a_busy_folder_is_refused(monkeypatch, folder):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 2.0)
+
+    class Intruder(Hook):
+        def after_step(self, metrics):
+            with pytest.raises(InputError, match="another run is training there"):
+                trained(model_path=folder)
+
+    Estimator(small(train_steps=1, model_path=folder)).train(random_input_fn, hooks=[Intruder()])
+    assert len(metrics_of(trained(model_path=folder))) == 3
+
+
+def test_a_killed_runs_lease_on_a_bucket_runs_out(monkeypatch):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.2)
+    files.make_dirs("ram://dead/run")
+    files.write_bytes("ram://dead/run/.lease", b"left behind")
+    assert len(metrics_of(trained(model_path="ram://dead/run"))) == 3
+
+
+def test_another_programs_metrics_are_not_overwritten():
+    Path("theirs").mkdir()
+    Path("theirs/metrics.jsonl").write_text('{"step": 7}\n')
+    with pytest.raises(InputError, match="another program's"):
+        trained(model_path="theirs")
+    assert json.loads(Path("theirs/metrics.jsonl").read_text()) == {"step": 7}
