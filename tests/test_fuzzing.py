@@ -22,7 +22,31 @@ from gpt_mesh.data import describe_data, iter_ids, open_corpus
 from gpt_mesh.planning.layouts import candidates
 from gpt_mesh.training.inputs import Inputs
 
-ODD = [None, True, -1, 0, 1, 3, 2**31, 2**63, 10**30, 0.5, 1e308, float("nan"), "", "x", "../x", "\0", [], [[]], [1, 2], [["global"], 10**9], [[["global"], 10**9]], {}, {"a": 1}]  # fmt: skip
+ODD = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    3,
+    2**31,
+    2**63,
+    10**30,
+    0.5,
+    1e308,
+    float("nan"),
+    "",
+    "x",
+    "../x",
+    "\0",
+    [],
+    [[]],
+    [1, 2],
+    [["global"], 10**9],
+    [[["global"], 10**9]],
+    {},
+    {"a": 1},
+]
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ MIB = 1 << 20
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes are for one device, at the moment when it holds the most."""
+    """Bytes are for one device. Gradients take the place of activations, so those count only for what more they need."""
 
     parameters: int
     weights: int
@@ -45,7 +45,7 @@ def estimate(
     training = TrainingGraph(config, storage, batching.micro_batch, precision)
     parameters = training.graph.parameters.values()
     operations = training.graph.needed([training.losses])
-    walk = _Walk(storage, operations, accumulates=batching.count > 1)
+    walk = _Walk(storage, operations, accumulates=batching.count > 1 and not batching.side_by_side)
 
     optimizer = make_optimizer(config.optimizer)
     weights = sum(4 * storage.weights(p).slice_size for p in parameters)
@@ -58,6 +58,7 @@ def estimate(
         for p in parameters
     )
 
+    transient = walk.peak * (batching.count if batching.side_by_side else 1)
     traffic, flops = walk.traffic * batching.count + summed, walk.flops * batching.count
     touched = walk.touched * batching.count + 3 * updated + 2 * slots
     matmul_rate = hardware.flops / (2 if precision == "float32" != hardware.precision else 1)
@@ -65,20 +66,20 @@ def estimate(
     return Estimate(
         parameters=sum(math.prod(p.shape) for p in parameters),
         weights=weights,
-        gradients=walk.peak[1],
+        gradients=walk.gradients,
         optimizer=slots,
-        activations=walk.peak[0] * (batching.count if batching.side_by_side else 1),
-        runtime=_runtime(hardware, len(operations), walk.peak[0] + walk.peak[1]),
+        activations=transient - walk.gradients,
+        runtime=_runtime(hardware, len(operations), weights + slots, transient),
         traffic=round(traffic),
         flops=flops,
         seconds=seconds + walk.collectives * batching.count * hardware.latency,
     )
 
 
-def _runtime(hardware: Hardware, operations: int, transient: int) -> int:
+def _runtime(hardware: Hardware, operations: int, state: int, transient: int) -> int:
     """TensorFlow itself, the compiled program, and what the allocator loses between buffers."""
     if hardware.kind == "CPU":
-        return round(650 * MIB / hardware.count + operations * 0.1 * MIB + 0.15 * transient)
+        return round(1040 * MIB / hardware.count + operations * 0.1 * MIB + 0.25 * state + 0.15 * transient)
     return round(500 * MIB + 0.1 * transient)
 
 
@@ -88,7 +89,7 @@ class _Walk:
     def __init__(self, storage: Storage, operations: list[mtf.Operation], accumulates: bool) -> None:
         self._storage, self._layout = storage, storage.layout
         self.flops = self.touched = self.traffic = self.collectives = 0.0
-        self.peak = (0, 0)  # Activations and gradients.
+        self.peak = 0  # Of activations and gradients together.
         self._unsummed: dict[mtf.Tensor, Axes] = {}
         self._gradients: dict[str, int] = {}
         if accumulates:
@@ -107,10 +108,14 @@ class _Walk:
             sizes |= {y: self._bytes(op, y) for y in op.outputs if buffers[y] is y}
             live += sum(sizes[y] for y in op.outputs if buffers[y] is y)
             workspace = self._count(op)
-            self.peak = max(self.peak, (round(live + workspace), sum(self._gradients.values())), key=sum)
+            self.peak = max(self.peak, round(live + workspace) + self.gradients)
             live -= sum(
                 sizes[x] for x in {buffers[x] for x in op.inputs + op.outputs} if last_use[x] == index
             )
+
+    @property
+    def gradients(self) -> int:
+        return sum(self._gradients.values())
 
     def _is_view(self, op: mtf.Operation) -> bool:
         return isinstance(op, PassThrough) or (isinstance(op, Rename) and not op.moves_data(self._layout))

@@ -172,5 +172,8 @@ def _batched(config: Config, hardware: Hardware, layout: Layout) -> Plan:
         spare = (hardware.memory or 0) - (plan.estimate.memory - plan.estimate.activations)
         most = max(
             1,
-            min(batching.micro_batch // 2, int(2 * batching.micro_batch * spare / plan.estimate.activations)),
+            min(
+                batching.micro_batch // 2,
+                int(2 * batching.micro_batch * spare / max(1, plan.estimate.activations)),
+            ),
         )

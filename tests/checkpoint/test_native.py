@@ -84,7 +84,7 @@ def test_a_checkpoint_of_a_later_release_asks_for_an_upgrade():
     trained(model_path="run")
     marker = Path("run/checkpoint-00000003/checkpoint.json")
     marker.write_text(json.dumps(json.loads(marker.read_text()) | {"version": 2}))
-    with pytest.raises(InputError, match="format version 2.*Upgrade"):
+    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
         Estimator.load("run")
 
 
