@@ -1,4 +1,4 @@
-"""Evaluating, sampling and saving at intervals."""
+"""Evaluating and sampling at intervals."""
 
 from collections.abc import Callable
 from typing import Any

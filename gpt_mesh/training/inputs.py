@@ -76,6 +76,8 @@ class Inputs:
         return Inputs.of(self._config, None if self.resumes else self.source)
 
     def check_trainable(self, has_input_fn: bool) -> None:
+        if self.source and self.resumes:
+            start.resumed(self._config, self.source)  # A stored run may be opened with a shorter context.
         for task, path in self._config.run.benchmarks.items():
             read_items(task, path)
         if has_input_fn:

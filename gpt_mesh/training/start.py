@@ -54,7 +54,7 @@ def resumed(config: Config, source: Source) -> Config:
         config = with_shape_of(config, source)
     elif config.model.n_vocab is None:
         config = config.replace(n_vocab=stored.model.n_vocab)
-    if config.model.n_positions is None and config.model.n_ctx != stored.model.n_ctx:
+    if config.model.n_ctx != stored.model.n_ctx:  # The run's place in its data is counted in sequences.
         raise another_run(config, f"has n_ctx {stored.model.n_ctx}, and this config {config.model.n_ctx}")
     for key, (here, there) in _differences(config, stored).items():
         raise another_run(

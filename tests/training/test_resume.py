@@ -67,6 +67,11 @@ def test_resume_with_another_model_names_the_key_and_both_values(change, message
     assert len(metrics_of(config.model_path)) == 3
 
 
+def test_a_run_opened_with_a_shorter_context_does_not_resume_with_it():
+    with pytest.raises(InputError, match="n_ctx 16, and this config 8"):
+        Estimator.load(trained().config.model_path, n_ctx=8).train(random_input_fn, max_steps=9)
+
+
 def test_other_data_is_refused_in_the_default_folder_and_announced_in_a_named_one(capsys):
     for name in "ab":
         Path(f"{name}.txt").write_text(f"{name} is a letter. " * 500)
