@@ -33,7 +33,7 @@ def setting(
 
 def show(value: Any) -> str:
     """A value as the user would write it."""
-    text = json.dumps(value, default=str)
+    text = json.dumps(value, default=str, ensure_ascii=False)
     return text if len(text) <= 80 else text[:77] + "..."
 
 
