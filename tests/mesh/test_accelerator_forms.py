@@ -14,7 +14,7 @@ from gpt_mesh.mesh.forms import Form
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.training import placing
 
-NUMBERS = {**DROPOUT, "train_batch_size": 6}
+NUMBERS = {**DROPOUT, "n_layer": 1, "train_batch_size": 6}
 PLACEMENTS = {
     "tensor": {**TWO_BY_TWO, "shard_state": "optimizer"},
     "gpt3": {

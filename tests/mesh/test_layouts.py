@@ -7,7 +7,7 @@ from support import DROPOUT, TWO_BY_TWO, small, trained, weights_of
 
 from gpt_mesh import Estimator
 
-NUMBERS = {**DROPOUT, "train_batch_size": 6}
+NUMBERS = {**DROPOUT, "n_layer": 1, "train_batch_size": 6}
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GPT_MESH_DRAWS", 8))))

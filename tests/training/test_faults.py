@@ -30,7 +30,14 @@ from gpt_mesh.errors import RunError
 from gpt_mesh.training import lock
 from gpt_mesh.training.trainer import Trainer
 
-SHARDED = {**DROPOUT, "mesh_shape": "x:2", "layout": "batch:x", "shard_state": "all", "eval_steps": 0}
+SHARDED = {
+    **DROPOUT,
+    "n_layer": 1,
+    "mesh_shape": "x:2",
+    "layout": "batch:x",
+    "shard_state": "all",
+    "eval_steps": 0,
+}
 KILLS = int(os.environ.get("GPT_MESH_KILLS", 3))
 
 
