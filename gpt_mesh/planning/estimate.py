@@ -21,7 +21,7 @@ MIB = 1 << 20
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes are for one device. Gradients take the place of activations, so those count only for what more they need."""
+    """Bytes are for one device. Gradients reuse the room of activations, which count only beyond that."""
 
     parameters: int
     weights: int
