@@ -20,6 +20,7 @@ _GPU_HELP = (
     "This machine has an NVIDIA GPU, but TensorFlow cannot load its CUDA libraries. "
     'Install them with: pip install "tensorflow[and-cuda]"'
 )
+_USABLE_MEMORY = 0.9  # Of a host's; the system needs the rest.
 _started: dict[str, Any] = {}
 
 
@@ -54,7 +55,7 @@ def find_devices(settings: MeshSettings, folder: str) -> Devices:
     if kind == "CPU":
         form, memory = (
             Form.KERNELS if has_cpu_compiler() else Form.NOTHING,
-            host_memory() // (count * neighbours),
+            int(_USABLE_MEMORY * host_memory()) // (count * neighbours),
         )
     elif kind == "GPU":
         form, memory = Form.WHOLE if total == 1 else Form.STRETCHES, device_memory(kind)
