@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -10,6 +11,11 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A fault outside the input, such as a full disk. The command line prints it and exits with 1."""
+
+
+def reason_of(error: Any) -> str:
+    """What a TensorFlow error says, without the names of its nodes."""
+    return error.message.rpartition("}} ")[2].partition(" [Op:")[0].partition("\n")[0]
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

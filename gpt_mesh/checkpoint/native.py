@@ -14,7 +14,7 @@ from typing import Any
 from gpt_mesh import files, runtime
 from gpt_mesh.checkpoint.source import DamagedError, Progress, Source
 from gpt_mesh.config.reading import read_json_object
-from gpt_mesh.errors import InputError
+from gpt_mesh.errors import InputError, reason_of
 
 FORMAT, VERSION = "gpt-mesh checkpoint", 1
 MARKER = "checkpoint.json"
@@ -79,11 +79,6 @@ def read_bundle(prefix: str, name: str, spec: str = "", dtype: str = "float32") 
         if isinstance(error, tf.errors.ResourceExhaustedError | tf.errors.UnavailableError):
             raise  # No fault of the file's.
         raise DamagedError(f"{prefix}: is damaged; {name} cannot be read ({reason_of(error)}).") from None
-
-
-def reason_of(error: Any) -> str:
-    """What a TensorFlow error says, without the names of its nodes."""
-    return error.message.rpartition("}} ")[2].partition(" [Op:")[0].partition("\n")[0]
 
 
 @dataclass(kw_only=True)

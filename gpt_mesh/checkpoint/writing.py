@@ -17,7 +17,7 @@ from gpt_mesh import files, runtime
 from gpt_mesh.checkpoint import native
 from gpt_mesh.checkpoint.source import Progress
 from gpt_mesh.config import Config
-from gpt_mesh.errors import InputError, RunError
+from gpt_mesh.errors import InputError, RunError, reason_of
 from gpt_mesh.mesh.hardware import host_memory
 from gpt_mesh.mesh.programs import Mesh, State
 from gpt_mesh.mesh.shim import tf
@@ -116,7 +116,7 @@ def _together(mesh: Mesh | None, folder: str) -> Iterator[None]:
     except OSError as error:
         reason = error.strerror or str(error)
     except tf.errors.OpError as error:
-        reason = native.reason_of(error)
+        reason = reason_of(error)
     if mesh.sum_over_processes(reason is not None)[0] if mesh else reason:
         if not native.is_complete(folder):
             with contextlib.suppress(OSError):

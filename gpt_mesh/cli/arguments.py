@@ -1,8 +1,6 @@
 """The arguments that several commands share, and printing a result."""
 
 import argparse
-import json
-import math
 import textwrap
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +9,7 @@ from gpt_mesh.config.config import FIELDS
 from gpt_mesh.config.declare import show
 from gpt_mesh.config.reading import parse_overrides
 from gpt_mesh.mesh.cluster import process_place
+from gpt_mesh.training.metrics_log import json_line
 
 if TYPE_CHECKING:
     from gpt_mesh.estimator import Estimator
@@ -87,10 +86,7 @@ def print_result(result: dict[str, Any], as_json: bool) -> None:
     if not prints_results():
         return
     if as_json:
-        plain = {
-            key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in result.items()
-        }
-        print(json.dumps(plain), flush=True)
+        print(json_line(result), flush=True)
         return
     result = {key: value for key, value in result.items() if value is not None}
     width = max(map(len, result))

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpt_mesh import runtime
 from gpt_mesh.data.stream import check_id
-from gpt_mesh.errors import InputError
+from gpt_mesh.errors import InputError, reason_of
 
 PADDING = ~0
 
@@ -111,8 +111,7 @@ def input_fn_batches(
                 if len(ids) == batch_size or pad_last:
                     yield to_batch(padded(ids, batch_size)[chosen])
         except tf.errors.OpError as error:
-            cause = error.message.rpartition("}} ")[2].partition("\n")[0].partition(" [Op:")[0]
-            raise InputError(f"input_fn: its dataset failed ({cause}). {wanted}") from error
+            raise InputError(f"input_fn: its dataset failed ({reason_of(error)}). {wanted}") from error
 
     return _closed_at_exit(batches())
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+from gpt_mesh.mesh.forms import fused
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.ops import random
 from gpt_mesh.ops.kernel import kernel
@@ -64,6 +65,12 @@ def normalize(
 def rotate(x: mtf.Tensor, positions: mtf.Tensor, base: float) -> mtf.Tensor:
     """Rotary positions in the rotate-half form, on the last dimension, which must not be split."""
     return kernel(_rotate, x, positions, affine=True, base=base)
+
+
+@fused
+def accumulate(total: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
+    """For slices of gradients, whose running sum is float32 whatever their type."""
+    return tf.cast(total, tf.float32) + tf.cast(part, tf.float32)
 
 
 def _scale(x: tf.Tensor, factor: float) -> tf.Tensor:

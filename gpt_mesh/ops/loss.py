@@ -9,7 +9,7 @@ from gpt_mesh.config.layout import Axes, Layout
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.forms import Form, current_form, fused
 from gpt_mesh.mesh.shim import mtf, tf
-from gpt_mesh.ops.elementwise import add
+from gpt_mesh.ops.elementwise import accumulate, add
 from gpt_mesh.ops.linear import matmul
 from gpt_mesh.ops.operation import Cost, Operation, slice_size, spec_of, sum_traffic
 
@@ -79,7 +79,9 @@ class _CrossEntropy(Operation):
                 results = self._chunk(device, ids, counted, x, table, bias[0] if bias else None)
                 per_token.append(results[:3])
                 totals = (
-                    [_add(*pair) for pair in zip(totals, results[3:], strict=True)] if totals else results[3:]
+                    [accumulate(*pair) for pair in zip(totals, results[3:], strict=True)]
+                    if totals
+                    else results[3:]
                 )
         shapes = [targets.shape, targets.shape, hidden.shape]
         joined = [
@@ -187,8 +189,3 @@ def _gradient(
 @fused
 def _column_sum(x: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.cast(x, tf.float32), 0)
-
-
-@fused
-def _add(total: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
-    return tf.cast(total, tf.float32) + tf.cast(part, tf.float32)

@@ -6,8 +6,9 @@ from typing import Any
 from gpt_mesh import ops
 from gpt_mesh.config.layout import Axes
 from gpt_mesh.mesh.device import Device
-from gpt_mesh.mesh.forms import fused, opaque
+from gpt_mesh.mesh.forms import opaque
 from gpt_mesh.mesh.shim import tf
+from gpt_mesh.ops.elementwise import accumulate
 from gpt_mesh.placement.storage import Storage
 
 
@@ -49,7 +50,7 @@ class DeviceWeights:
                 tf.cast(total, tf.float32), gradient.indices[:, None], gradient.values
             )
         elif total is not None:
-            gradient = _accumulate(total, gradient)
+            gradient = accumulate(total, gradient)
         self.gradients[parameter.name] = gradient
         return gradient
 
@@ -78,8 +79,3 @@ def optimizer_only_shards(storage: Storage, parameters: Mapping[str, ops.Paramet
         for name, value in along.items()
         if value is not None and storage.shard_state == "optimizer"
     }
-
-
-@fused
-def _accumulate(total: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
-    return tf.cast(total, tf.float32) + tf.cast(gradient, tf.float32)

@@ -12,6 +12,13 @@ from gpt_mesh.hook import Hook
 NAME = "metrics.jsonl"
 
 
+def json_line(values: dict[str, Any]) -> str:
+    """JSON has no NaN or infinity, so those become null."""
+    return json.dumps(
+        {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in values.items()}
+    )
+
+
 class MetricsLog(Hook):
     def __init__(self, model_path: str, step: int) -> None:
         """Lines past `step` come from a run that died before it saved them; those steps are taken again."""
@@ -24,11 +31,7 @@ class MetricsLog(Hook):
                 files.write_bytes(self._path, kept)
 
     def after_step(self, metrics: dict[str, Any]) -> None:
-        # JSON has no NaN.
-        plain = {
-            key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in metrics.items()
-        }
-        self._waiting.append(json.dumps(plain).encode() + b"\n")
+        self._waiting.append(json_line(metrics).encode() + b"\n")
         # Appending to an object in a bucket rewrites it.
         if not files.is_url(self._path) or len(self._waiting) >= 100:
             self.flush()
