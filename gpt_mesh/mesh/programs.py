@@ -54,20 +54,24 @@ class Cell:
 
 
 def pure(
-    function: Function, layout: Layout, values: Mapping[str, tf.Tensor], inputs: Any
+    function: Function, layout: Layout, values: Mapping[str, tf.Tensor], inputs: Any, gpu: str | None = None
 ) -> tuple[dict, Any]:
     """A program in the form that XLA compiles whole. Returns the values that it changed, and its outputs."""
     cells = {name: Cell(value) for name, value in values.items()}
     with forms.tracing(Form.WHOLE):
         number = xla_ops.xla_replica_id() if layout.size > 1 else tf.constant(0)
-        outputs = function(Device(layout, number, XlaCollectives(layout)), cells, inputs)
+        outputs = function(Device(layout, number, XlaCollectives(layout), gpu), cells, inputs)
     return {name: cell.read_value() for name, cell in cells.items() if cell.assigned}, outputs
 
 
-def run_pure(function: Function, layout: Layout, variables: Mapping[str, tf.Variable], inputs: Any) -> Any:
-    changed, outputs = pure(function, layout, {name: v.read_value() for name, v in variables.items()}, inputs)
+def run_pure(
+    function: Function, layout: Layout, state: Mapping[str, tf.Variable], inputs: Any, gpu: str | None = None
+) -> Any:
+    changed, outputs = pure(
+        function, layout, {name: v.read_value() for name, v in state.items()}, inputs, gpu
+    )
     for name, value in changed.items():
-        variables[name].assign(value)
+        state[name].assign(value)
     return outputs
 
 
@@ -105,18 +109,18 @@ class Mesh:
 
     def launcher(self, function: Function, state: State, layout: Layout, signature: Any) -> Callable:
         """Traces `function`, and returns what runs it on a list of inputs, one for each local device."""
-        form = self.devices.form
+        form, first = self.devices.form, self.local[0]
+        gpu = self.devices.names[first] if self.devices.kind == "GPU" else None
         self._tokens = self._tokens or {number: self._zeros(number, []) for number in self.local}
         slices = {number: {name: v.slices[number] for name, v in state.items()} for number in self.local}
 
         def traced(number: tf.Tensor, token: tf.Variable, variables: dict, inputs: Any) -> Any:
             if form is Form.WHOLE:
-                return run_pure(function, layout, variables, inputs)
+                return run_pure(function, layout, variables, inputs, gpu)
             with forms.tracing(form):
                 collectives = RuntimeCollectives(layout, number, token, self.devices.kind)
-                return function(Device(layout, number, collectives), variables, inputs)
+                return function(Device(layout, number, collectives, gpu), variables, inputs)
 
-        first = self.local[0]
         shared = tf.function(traced, jit_compile=form is Form.WHOLE, autograph=False).get_concrete_function(
             tf.TensorSpec([], tf.int32), self._tokens[first], slices[first], signature
         )
