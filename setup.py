@@ -2,8 +2,10 @@
 
 from setuptools import find_packages, setup
 
+CONFIGS = ["gpt_mesh.configs", "gpt_mesh.configs.dataset_configs"]
+
 setup(
-    packages=[*find_packages(include=["gpt_mesh*"]), "gpt_mesh.configs"],
+    packages=[*find_packages(include=["gpt_mesh*"]), *CONFIGS],
     package_dir={"gpt_mesh.configs": "configs"},
-    package_data={"gpt_mesh.configs": ["*.json", "dataset_configs/*.json"]},
+    package_data={package: ["*.json"] for package in CONFIGS},
 )
