@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from gpt_mesh.config.layout import Axes, Layout
 from gpt_mesh.mesh.forms import Form, compiled, current_form
-from gpt_mesh.mesh.shim import call_stablehlo, tf, xla_ops
+from gpt_mesh.mesh.shim import call_stablehlo, stablehlo_type, tf, xla_ops
 
 
 class Collectives(Protocol):
@@ -109,8 +109,7 @@ class XlaCollectives:
 
     def gather(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
         groups = self._layout.groups(axes)
-        element = {tf.float32: "f32", tf.bfloat16: "bf16", tf.float16: "f16", tf.int32: "i32"}[x.dtype]
-        one, many = (f"tensor<{'x'.join(map(str, [n, *x.shape, element]))}>" for n in (1, len(groups[0])))
+        one, many = (stablehlo_type([n, *x.shape], x.dtype) for n in (1, len(groups[0])))
         module = f"""
             func.func public @main(%x: {one}) -> {many} {{
               %y = "stablehlo.all_gather"(%x) {{
@@ -119,7 +118,7 @@ class XlaCollectives:
               }} : ({one}) -> {many}
               return %y : {many}
             }}"""
-        return call_stablehlo(module, x[None], [len(groups[0]), *x.shape])
+        return call_stablehlo(module, [x[None]], [tf.TensorSpec([len(groups[0]), *x.shape], x.dtype)])[0]
 
     def scatter(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
         mine = xla_ops.xla_reduce_scatter(x, self._layout.groups(axes), 0, "Add")

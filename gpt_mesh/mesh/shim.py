@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpt_mesh import runtime
@@ -69,17 +70,22 @@ def device_memory(kind: str) -> int | None:
     return min((device.memory_limit for device in devices if device.device_type == kind), default=None)
 
 
-def call_stablehlo(text: str, x: tf.Tensor, shape: list[int]) -> Any:
+def stablehlo_type(shape: Iterable[int], dtype: tf.DType) -> str:
+    element = {tf.float32: "f32", tf.bfloat16: "bf16", tf.float16: "f16", tf.int32: "i32"}[dtype]
+    return f"tensor<{'x'.join(map(str, [*shape, element]))}>"
+
+
+def call_stablehlo(text: str, operands: Sequence[tf.Tensor], results: Sequence[tf.TensorSpec]) -> Any:
     """Applies a StableHLO module, which reaches the XLA operations that TensorFlow has no op for."""
     from tensorflow.compiler.mlir.stablehlo import stablehlo
 
     module = stablehlo.serialize_portable_artifact_str(text, stablehlo.get_minimum_version())
     return xla_ops.xla_call_module(
-        [x],
+        list(operands),
         version=9,
         module=module,
-        Sout=[shape],
-        Tout=[x.dtype],
+        Sout=[result.shape for result in results],
+        Tout=[result.dtype for result in results],
         platforms=["CPU"],
         disabled_checks=["platform"],
-    )[0]
+    )

@@ -8,7 +8,7 @@ from typing import Any
 from gpt_mesh.config.layout import Axes, Layout
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.shim import mtf, tf
-from gpt_mesh.ops import attention_blocks
+from gpt_mesh.ops import attention_blocks, attention_cudnn
 from gpt_mesh.ops.attention_blocks import CPU_BLOCK, Blocks, Options
 from gpt_mesh.ops.operation import Cost, Operation, slice_bytes, slice_size, spec_of, sum_traffic
 
@@ -56,6 +56,8 @@ class _Attention(Operation):
         return ()
 
     def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
+        if self.uses_cudnn(device, *slices[:2]):
+            return attention_cudnn.forward(self.options, *slices[:3])
         out, log_sum = attention_blocks.forward(
             self.options, self.blocks(device.layout), *self.operands(device, slices)
         )
@@ -72,6 +74,18 @@ class _Attention(Operation):
     def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor | None]:
         gradients = iter(_AttentionGradient(self, grad_ys[0]).outputs)
         return [next(gradients) if x.dtype.is_floating else None for x in self.inputs]
+
+    def is_aligned(self, layout: Layout) -> bool:
+        """Whether each device's query i and key i are at position i."""
+        return self.options.in_order and not layout.axes_of(self._sequence.name, self._memory.name)
+
+    def uses_cudnn(self, device: Device, q: tf.Tensor, k: tf.Tensor) -> bool:
+        # Any further tensor stands for documents, learned keys or dropout.
+        return (
+            self.tensors.keys() == {"q", "k", "v", "positions"}
+            and self.is_aligned(device.layout)
+            and attention_cudnn.usable(device.gpu, self.options, q, k)
+        )
 
     def operands(
         self, device: Device, slices: Any
@@ -97,8 +111,9 @@ class _Attention(Operation):
 
     def blocks(self, layout: Layout, size: int | None = None) -> Blocks:
         queries, keys = slice_size(layout, [self._sequence]), slice_size(layout, [self._memory])
-        skips = self.options.in_order and not layout.axes_of(self._sequence.name, self._memory.name)
-        return attention_blocks.blocks_of(self.options, queries, keys, self.slots, skips, size)
+        return attention_blocks.blocks_of(
+            self.options, queries, keys, self.slots, self.is_aligned(layout), size
+        )
 
     def cost(self, layout: Layout, matmuls: int = 2) -> Cost:
         q = self.tensors["q"]
@@ -124,6 +139,8 @@ class _AttentionGradient(Operation):
 
     def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
         forward, slots = self._forward, self._forward.slots
+        if forward.uses_cudnn(device, *slices[3:5]):
+            return attention_cudnn.backward(forward.options, *slices[3:6], *slices[:3])
         dq, dk, dv = attention_blocks.backward(
             forward.options, forward.blocks(device.layout), *forward.operands(device, slices[3:]), *slices[:3]
         )

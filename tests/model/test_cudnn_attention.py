@@ -1,0 +1,244 @@
+"""cuDNN's attention without a GPU: the call against JAX's, and all around it with a stand-in for the call."""
+
+import functools
+import json
+import re
+
+import numpy as np
+import pytest
+from mesh.replicas import jax
+from mesh.test_accelerator_forms import needs_xla
+from support import relative_error
+
+from gpt_mesh import ops
+from gpt_mesh.config.layout import Layout
+from gpt_mesh.mesh.forms import Form, tracing
+from gpt_mesh.mesh.programs import Devices, Mesh, pure
+from gpt_mesh.mesh.shim import call_stablehlo, mtf, tf
+from gpt_mesh.ops import attention_cudnn
+from gpt_mesh.ops.attention_blocks import Options
+
+jnp = jax.numpy
+SHAPE = batch, heads, group, length, features = 3, 2, 2, 128, 8
+SCALE, WINDOW = 0.3, 20
+
+
+@pytest.fixture(autouse=True)
+def ampere(monkeypatch):
+    monkeypatch.setattr(attention_cudnn, "_generations", lambda: {8})
+    # Verdicts on stand-ins must not outlive their test.
+    monkeypatch.setattr(attention_cudnn, "_passes", functools.cache(attention_cudnn._passes.__wrapped__))
+
+
+def specs(shape=SHAPE, dtype=tf.bfloat16):
+    """Of q, k, v and the output's gradient."""
+    keys = shape[:2] + shape[3:]
+    return [tf.TensorSpec(each, dtype) for each in (shape, keys, keys, shape)]
+
+
+def program(shape=SHAPE, dtype=tf.bfloat16, extra=None, **options):
+    """From q, k, v and the output's gradient, the output and the three gradients."""
+    graph = ops.Graph()
+    b, h, g, s, f = map(mtf.Dimension, ("batch", "heads", "group", "sequence", "head_features"), shape)
+    m, slots = mtf.Dimension("memory_length", s.size), mtf.Dimension("slots", 2)
+    dims = {"q": [b, h, g, s, f], "k": [b, h, m, f], "v": [b, h, m, f], "dy": [b, h, g, s, f]}
+    q, k, v, dy = (
+        graph.input(name, each, dtype, ["sequence", "memory_length"]) for name, each in dims.items()
+    )
+    positions = graph.input("positions", [b, s], tf.int32, ["sequence"])
+    extras = {
+        "starts": positions,
+        "learned": (graph.input("learned", [h, slots, f], dtype),) * 2,
+        "dropout": (0.1, graph.constant(1, tf.int32), graph.coordinates(b)),
+    }
+    options = {"scale": SCALE, "in_order": True, **options} | ({extra: extras[extra]} if extra else {})
+    out = ops.attention(q, k, v, positions, **options)
+    outputs = [out, *out.operation.gradient([dy])[:3]]
+
+    def run(device, _, inputs):
+        feeds = dict(zip(dims, inputs, strict=True))
+        feeds["positions"] = tf.tile(tf.range(s.size)[None], [b.size, 1])
+        feeds["learned"] = tf.zeros([h.size, slots.size, f.size], dtype)
+        return graph.lower(device, feeds, None, outputs)
+
+    return run
+
+
+@functools.cache
+def problem():
+    """Inputs, and the results by the textbook in float64."""
+    rng = np.random.default_rng(0)
+    inputs = [rng.normal(size=spec.shape).astype(jnp.bfloat16) for spec in specs()]
+    q, k, v, dy = map(np.float64, inputs)
+    k, v = k[:, :, None], v[:, :, None]
+    seen = np.tri(length) - np.tri(length, k=-WINDOW)
+    weights = np.exp(SCALE * q @ k.swapaxes(3, 4)) * seen
+    weights /= weights.sum(-1, keepdims=True)
+    d_weights = dy @ v.swapaxes(3, 4)
+    d_scores = SCALE * weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))
+    dk, dv = (d_scores.swapaxes(3, 4) @ q).sum(2), (weights.swapaxes(3, 4) @ dy).sum(2)
+    return inputs, [weights @ v, d_scores @ k, dk, dv]
+
+
+def assert_right(form):
+    """On a CPU that passes for a GPU."""
+    inputs, expected = problem()
+    mesh = Mesh(Devices("GPU", {0: "CPU:0"}, 1, form), Layout())
+    (results,) = mesh.program(program(window=WINDOW), {})([inputs])
+    for actual, wanted in zip(results, expected, strict=True):
+        assert relative_error(actual.numpy(), wanted) < 0.01
+
+
+@functools.cache
+def plain_module(shapes, scale, window):
+    """JAX's plain attention, taking and returning what the custom calls do."""
+
+    def attend(q, k, v):
+        wide = (x.astype(jnp.float32) for x in (q, k, v))
+        return jax.nn.dot_product_attention(
+            *wide, scale=scale, is_causal=True, local_window_size=(window - 1, 0), return_residual=True
+        )
+
+    def forward(q, k, v):
+        out, log_sum = attend(q, k, v)
+        return out.swapaxes(1, 2).astype(q.dtype), log_sum.swapaxes(1, 2)
+
+    def backward(q, k, v, log_sum, dy, out):
+        mine, pull, my_log_sum = jax.vjp(attend, q, k, v, has_aux=True)
+        is_intact = (abs(mine - out).max() < 0.05) & (abs(my_log_sum.swapaxes(1, 2) - log_sum).max() < 1e-3)
+        return [jnp.where(is_intact, x.swapaxes(1, 2), jnp.nan) for x in pull(dy.astype(jnp.float32))]
+
+    return jax.jit(forward if len(shapes) == 3 else backward).lower(*shapes).as_text()
+
+
+def stand_in(monkeypatch, spoil=None):
+    """Replaces the custom calls. Returns the list of those that were made."""
+    targets = []
+
+    def call(target, config, operands, results):
+        targets.append(target)
+        shapes = tuple(jax.ShapeDtypeStruct(tuple(x.shape), x.dtype.as_numpy_dtype) for x in operands)
+        module = plain_module(shapes, config["fmha_scale"], config["sliding_window_length"])
+        results = call_stablehlo(module, operands, results)
+        return [*results[:2], spoil(results[2])] if spoil and "Backward" in target else results
+
+    monkeypatch.setattr(attention_cudnn, "_custom_call", call)
+    return targets
+
+
+def custom_calls(hlo):
+    """From HLO text, each call's target, result and operand layouts, version and config."""
+    pattern = (
+        r'= (\(.*\)) custom-call\(.*custom_call_target="(.*?)", operand_layout_constraints=(.*), '
+        r"api_version=(\w+),.*backend_config=(.*)"
+    )
+    return [(*found[:4], essentials(json.loads(found[4]))) for found in re.findall(pattern, hlo)]
+
+
+def essentials(config):
+    """As XLA reads it: numbers may be quoted, defaults may be left out, and two fields have no effect here."""
+    if isinstance(config, dict):
+        fields = {key: essentials(x) for key, x in config.items() if key not in ("algorithm", "seed")}
+        return {key: x for key, x in fields.items() if x and x != "PRIMITIVE_TYPE_INVALID"}
+    if isinstance(config, list):
+        return list(map(essentials, config))
+    return int(config) if str(config).isdigit() else config
+
+
+@needs_xla
+@pytest.mark.parametrize(("dtype", "window"), [(tf.bfloat16, None), (tf.float16, WINDOW)])
+def test_the_custom_calls_are_those_that_jax_makes(monkeypatch, dtype, window):
+    from jax._src.cudnn import fused_attention_stablehlo
+
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91002)
+    monkeypatch.setattr(attention_cudnn, "_passes", lambda trial: True)
+
+    def theirs(q, k, v, dy):
+        attend = functools.partial(
+            jax.nn.dot_product_attention,
+            scale=SCALE,
+            is_causal=True,
+            local_window_size=window and (window - 1, 0),
+            implementation="cudnn",
+        )
+        out, pull = jax.vjp(attend, q, k, v)
+        return out, pull(dy)
+
+    def ours(*inputs):
+        return pure(program(dtype=dtype, window=window), Layout(), {}, inputs, "CPU:0")[1]
+
+    shapes = [(batch, length, n, features) for n in (heads * group, heads, heads, heads * group)]
+    traced = jax.jit(theirs).trace(*(jax.ShapeDtypeStruct(x, dtype.as_numpy_dtype) for x in shapes))
+    expected = traced.lower(lowering_platforms=("cuda",)).as_text("hlo")
+    compiled = tf.function(ours, jit_compile=True, autograph=False)
+    actual = compiled.experimental_get_compiler_ir(*specs(dtype=dtype))("hlo")
+    assert len(custom_calls(expected)) == 2
+    assert custom_calls(actual) == custom_calls(expected)
+
+
+@needs_xla
+@pytest.mark.parametrize("form", [Form.WHOLE, Form.STRETCHES])
+def test_a_kernel_that_passes_its_trial_is_used_and_gives_the_right_gradients(monkeypatch, capfd, form):
+    targets = stand_in(monkeypatch)
+    assert_right(form)
+    # The trial, then the program.
+    assert targets == ["__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"] * 2
+    assert not capfd.readouterr().err
+
+
+@needs_xla
+def test_a_kernel_that_does_not_compile_costs_one_line_and_no_accuracy(capfd):
+    assert_right(Form.WHOLE)  # XLA for CPUs refuses the real calls.
+    (line,) = capfd.readouterr().err.splitlines()
+    assert re.search(r"bfloat16 queries \[3, 2, 2, 128, 8\].* failed .*__cudnn\$fmha.* blockwise", line)
+
+
+@needs_xla
+@pytest.mark.parametrize(("where", "factor"), [((-1, -1), 1.05), ((1, 0, 5, 0), np.nan)], ids=["off", "nan"])
+def test_a_kernel_with_a_wrong_gradient_is_not_used(monkeypatch, capfd, where, factor):
+    factors = np.ones([batch, heads, length, features], jnp.bfloat16)
+    factors[where] = factor
+    stand_in(monkeypatch, lambda dv: dv * factors)
+    with tf.Graph().as_default(), tracing(Form.WHOLE):
+        assert not attention_cudnn.usable("CPU:0", Options(SCALE, WINDOW, 0.0, True), *specs()[:2])
+    (line,) = capfd.readouterr().err.splitlines()
+    assert "is off by" in line
+
+
+def is_chosen(
+    monkeypatch, gpu="CPU:0", generations=(8,), split=None, shape=SHAPE, dtype=tf.bfloat16, **options
+):
+    monkeypatch.setattr(attention_cudnn, "_passes", lambda trial: True)
+    monkeypatch.setattr(attention_cudnn, "_generations", lambda: set(generations))
+    layout = Layout((("x", 2),), ((split, "x"),)) if split else Layout()
+    with tf.Graph().as_default() as graph:
+        inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs(shape, dtype)]
+        pure(program(shape, dtype, **options), layout, {}, inputs, gpu)
+    calls = sum(op.type == "XlaCallModule" for op in graph.get_operations())
+    return {0: False, 2: True}[calls]
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ({}, True),
+        ({"dtype": tf.float16, "window": 7}, True),
+        ({"shape": (1, 1, 1, 256, 128), "generations": [10]}, True),
+        ({"shape": (1, 1, 1, 128, 256), "generations": [9]}, True),
+        ({"shape": (1, 1, 1, 128, 256), "generations": [8, 9]}, False),
+        ({"shape": (1, 1, 1, 128, 12)}, False),
+        ({"shape": (1, 1, 1, 100, 8)}, False),
+        ({"gpu": None}, False),
+        ({"generations": [7, 8]}, False),
+        ({"dtype": tf.float32}, False),
+        ({"in_order": False}, False),
+        ({"split": "sequence", "shape": (1, 1, 1, 256, 8)}, False),
+        ({"split": "memory_length"}, False),
+        ({"extra": "starts"}, False),
+        ({"extra": "learned"}, False),
+        ({"extra": "dropout"}, False),
+    ],
+    ids=str,
+)
+def test_cudnn_is_chosen_only_for_what_it_computes(monkeypatch, case, expected):
+    assert is_chosen(monkeypatch, **case) is expected
