@@ -13,6 +13,10 @@ class RunError(RuntimeError):
     """A fault outside the input, such as a full disk. The command line prints it and exits with 1."""
 
 
+def unreadable(path: str, error: OSError) -> InputError:
+    return InputError(f"{path}: cannot be read ({error.strerror or error}).")
+
+
 def reason_of(error: Any) -> str:
     """What a TensorFlow error says, without the names of its nodes."""
     return error.message.rpartition("}} ")[2].partition(" [Op:")[0].partition("\n")[0]
@@ -21,5 +25,5 @@ def reason_of(error: Any) -> str:
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or all of them when none is near."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.6 if len(choices) <= 12 else 0)
+    nearest = difflib.get_close_matches(word[:200], choices, n=1, cutoff=0.6 if len(choices) <= 12 else 0)
     return f'Did you mean "{nearest[0]}"?' if nearest else f"Use one of: {', '.join(choices)}."

@@ -9,6 +9,7 @@ import uuid
 from typing import Any, BinaryIO
 
 from gpt_mesh import runtime
+from gpt_mesh.errors import InputError, unreadable
 
 
 def is_url(path: str) -> bool:
@@ -27,7 +28,30 @@ def is_dir(path: str) -> bool:
     return _gfile("isdir", path) if is_url(path) else os.path.isdir(path)
 
 
+def is_special(path: str) -> bool:
+    """Whether this is a pipe or a device, which may never end, or never begin."""
+    return not is_url(path) and os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+
+def is_file(path: str) -> bool:
+    return exists(path) and not is_dir(path) and not is_special(path)
+
+
+def refuse_special(path: str) -> None:
+    if is_special(path):
+        raise InputError(f"{path}: is a pipe or a device, or a link to one. Put a plain file there.")
+
+
+def refuse_link(path: str) -> None:
+    """In a folder from a stranger, a link could lead a write anywhere."""
+    if os.path.islink(path):
+        raise InputError(
+            f"{path}: is a link, and nothing is written through one. Remove it, or make it a copy."
+        )
+
+
 def size(path: str) -> int:
+    refuse_special(path)
     return _gfile("stat", path).length if is_url(path) else os.path.getsize(path)
 
 
@@ -56,10 +80,10 @@ def make_dirs(path: str) -> None:
 
 
 def remove(path: str) -> None:
-    """Removes a file, or a folder with all that is in it."""
+    """Removes a file, or a folder with all that is in it. What a link leads to stays."""
     if is_url(path):
         _gfile("rmtree" if is_dir(path) else "remove", path)
-    elif os.path.isdir(path):
+    elif os.path.isdir(path) and not os.path.islink(path):
         shutil.rmtree(path)
     else:
         os.remove(path)
@@ -75,6 +99,8 @@ def rename(source: str, target: str) -> None:
 def open_file(path: str, mode: str = "rb") -> BinaryIO:
     """A binary file: `rb` (seekable), `wb` or `ab`."""
     if not is_url(path):
+        if mode != "rb":
+            refuse_link(path)
         return open(path, mode)  # type: ignore[return-value]
     if mode == "rb":
         return io.BufferedReader(_RemoteFile(path, mode), 1 << 20)
@@ -84,6 +110,22 @@ def open_file(path: str, mode: str = "rb") -> BinaryIO:
 def read_bytes(path: str) -> bytes:
     with open_file(path) as file:
         return file.read()
+
+
+def read_limited(path: str, most: int, may_be_pipe: bool = False) -> bytes:
+    """A user's file, whole. Only one that the user named may be a pipe, and not one found in a folder."""
+    content = io.BytesIO()
+    try:
+        stated = 0 if may_be_pipe and is_special(path) else size(path)
+        with open_file(path) as file:
+            while max(stated, content.tell()) <= most:
+                if not content.write(file.read(1 << 20)):
+                    return content.getvalue()
+    except OSError as error:
+        raise unreadable(path, error) from None
+    raise InputError(
+        f"{path}: has over {most >> 20:,} MiB, the limit for a file of its kind. Check that it is the right file."
+    )
 
 
 def write_bytes(path: str, content: bytes) -> None:

@@ -14,7 +14,7 @@ from gpt_mesh.checkpoint import gpt_neo_names as names
 from gpt_mesh.checkpoint import native
 from gpt_mesh.checkpoint.gpt_neo_tokenizer import tokenizer_of
 from gpt_mesh.checkpoint.source import DamagedError, Progress, Source
-from gpt_mesh.config import Config, ModelSettings
+from gpt_mesh.config import Config, ModelSettings, limits
 from gpt_mesh.errors import InputError
 from gpt_mesh.text.progress import note
 
@@ -36,6 +36,7 @@ def open_model(model: str, config_file: str | None, fallback: Config | None = No
         return None
     if not config_file and files.exists(files.join(folder, "config.json")):
         config_file = files.join(folder, "config.json")
+        files.refuse_special(config_file)
     config = Config.load(config_file) if config_file else fallback
     if config is None:
         raise InputError(
@@ -67,6 +68,8 @@ class NeoCheckpoint(Source):
         if self._last is None or self._last[0] != name:
             stored = _stored(name)
             whole = np.asarray(native.read_bundle(self.path, stored, dtype=self.dtypes[stored]))
+            if whole.size != math.prod(shape):  # Only the weights' shapes were checked, not Adam's.
+                raise DamagedError(f"{self.path}: is damaged; {stored} has the shape {list(whole.shape)}.")
             self._last = name, (whole.T if name.startswith(names.TRANSPOSED) else whole).reshape(shape)
         return np.asarray(self._last[1][region], np.float32)
 
@@ -83,23 +86,31 @@ def _newest_prefix(folder: str) -> str | None:
     if not steps:
         return None
     state = files.join(folder, "checkpoint")
-    text = files.read_bytes(state).decode(errors="replace") if files.exists(state) else ""
+    text = files.read_limited(state, limits.SETTINGS_BYTES).decode("latin-1") if files.is_file(state) else ""
     named = re.search(r'^model_checkpoint_path:\s*".*?(model\.ckpt-\d+)"', text, re.MULTILINE)
     return files.join(folder, named[1] if named and named[1] in steps else max(steps, key=steps.__getitem__))
 
 
 def _opened(prefix: str, config: Config, name: str, working_folders: list[str]) -> Source:
+    native.refuse_special(prefix)
     tf = runtime.tensorflow()
     try:
         with runtime.muted_stderr(), native.literal(prefix) as plain:
             reader = tf.train.load_checkpoint(plain)
             shapes = reader.get_variable_to_shape_map()
             step = int(reader.get_tensor("global_step")) if "global_step" in shapes else None
-    except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
+    except (tf.errors.OpError, ValueError, RuntimeError, IndexError, TypeError, OverflowError) as error:
         reason = str(getattr(error, "message", error)).strip().splitlines()[0]
         raise DamagedError(f"{prefix}: is damaged, or not all of its files are here ({reason}).") from None
     step = int(prefix.rpartition("-")[2]) if step is None else step
-    if config.model.n_vocab is None and "gpt2/wte" in shapes:
+    dtypes = reader.get_variable_to_dtype_map()
+    if len(shapes.get("gpt2/wte", [])) != 2:
+        raise InputError(
+            f"{prefix}: is a TensorFlow checkpoint, but not gpt-neo's: it has no matrix gpt2/wte."
+        )
+    if step < 0 or not all(dtype.is_floating for key, dtype in dtypes.items() if key.startswith("gpt2/")):
+        raise DamagedError(f"{prefix}: is damaged; its step is negative, or a weight is not a float.")
+    if config.model.n_vocab is None:
         config = config.replace(n_vocab=shapes["gpt2/wte"][0])
     if problem := _mismatch(config.model, {key: x for key, x in shapes.items() if names.is_weight(key)}):
         raise InputError(f"{prefix}: {problem}")
@@ -112,7 +123,7 @@ def _opened(prefix: str, config: Config, name: str, working_folders: list[str]) 
         settings=config.given,
         tokenizer=None if config.data.tokenizer else tokenizer_of(config, working_folders),
         progress=Progress(step, sequences, sequences * config.model.n_ctx),
-        dtypes=reader.get_variable_to_dtype_map(),
+        dtypes=dtypes,
     )
 
 
@@ -122,8 +133,6 @@ def _mismatch(model: ModelSettings, stored: Shapes) -> str | None:
 
     if model.moe_layers or any("/moe/" in name or "gating" in name for name in stored):
         return "moe_layers: gpt-neo's mixtures of experts dropped tokens, and their checkpoints cannot be loaded."
-    if "gpt2/wte" not in stored:
-        return "is a TensorFlow checkpoint, but not gpt-neo's: it has no tensor gpt2/wte."
     fix = "Use the config that it was trained with; for a new run, set model_path to another folder."
     layers = {match[1] for name in stored if (match := re.match(r"gpt2/h(\d+)/", name))}
     found = {
@@ -131,7 +140,7 @@ def _mismatch(model: ModelSettings, stored: Shapes) -> str | None:
         "n_vocab": (stored["gpt2/wte"][0], model.n_vocab),
         "n_embd": (stored["gpt2/wte"][-1], model.n_embd),
         "n_layer": (len(layers) or model.n_layer, model.n_layer),
-        "n_ctx": (stored.get("gpt2/wpe", [model.positions])[0], model.positions),
+        "n_ctx": ((stored.get("gpt2/wpe") or [model.positions])[0], model.positions),
     }
     for key, (there, here) in found.items():
         if there != here:

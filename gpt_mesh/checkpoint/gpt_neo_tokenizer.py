@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from gpt_mesh import files
 from gpt_mesh.config import Config
+from gpt_mesh.config.declare import check_texts
 from gpt_mesh.config.reading import read_json_object
 from gpt_mesh.data import cache
 from gpt_mesh.data.entries import parse_entries
@@ -17,14 +18,16 @@ def tokenizer_of(config: Config, working_folders: Sequence[str]) -> str | None:
         for folder in working_folders:
             path = files.join(folder, "configs", "dataset_configs", f"{entry.name}.json")
             if os.path.basename(entry.name) == entry.name and files.exists(path):
-                return _named_in(read_json_object(path), folder)
+                return _named_in(path, folder)
     return None
 
 
-def _named_in(dataset: dict, folder: str) -> str | None:
+def _named_in(config_path: str, folder: str) -> str | None:
+    dataset = read_json_object(config_path)
     spec, eos_id = dataset.get("tokenizer_path"), dataset.get("eos_id")
     if not spec or not isinstance(spec, str):
         return None
+    check_texts(f"{config_path}: tokenizer_path", spec)
     if not files.exists(path := spec if files.is_url(spec) else files.join(folder, spec)):
         return spec
     tokenizer = load_tokenizer(path)

@@ -1,6 +1,5 @@
 """A Hugging Face model as a stored model: a folder, or `hf:NAME` on the hub."""
 
-import logging
 import os
 import re
 from collections.abc import Callable
@@ -12,11 +11,11 @@ from gpt_mesh.checkpoint import hugging_face_config, safetensors
 from gpt_mesh.checkpoint.hugging_face_names import HEAD, Place, places_of, prefix_of
 from gpt_mesh.checkpoint.safetensors import StoredTensor
 from gpt_mesh.checkpoint.source import Source
-from gpt_mesh.config import Config
+from gpt_mesh.config import Config, limits
 from gpt_mesh.config.reading import read_json_object
 from gpt_mesh.errors import InputError
+from gpt_mesh.text import hub
 
-HUB = "hf:"
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 # Masks and tables of frequencies, which older releases of transformers saved with the weights.
 _BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.rotary_emb\.inv_freq$")
@@ -58,17 +57,18 @@ class HuggingFaceModel(Source):
 
 
 def is_model(model: str) -> bool:
-    if model.startswith(HUB):
+    if model.startswith(hub.PREFIX):
         return True
     names = files.list_dir(model)
     if any(name.endswith(".safetensors") or name.startswith("pytorch_model") for name in names):
         return True
-    return CONFIG in names and b'"model_type"' in files.read_bytes(files.join(model, CONFIG))
+    config = files.join(model, CONFIG)
+    return CONFIG in names and b'"model_type"' in files.read_limited(config, limits.SETTINGS_BYTES)
 
 
 def open_model(model: str) -> HuggingFaceModel:
     """The config is checked before any weights are fetched."""
-    find = _on_hub(model) if model.startswith(HUB) else _in_folder(model)
+    find = _on_hub(model) if model.startswith(hub.PREFIX) else _in_folder(model)
     path = find(CONFIG)
     if path is None:
         raise InputError(f"{model}: holds no {CONFIG}. Give a folder that `save_pretrained` wrote.")
@@ -76,7 +76,7 @@ def open_model(model: str) -> HuggingFaceModel:
     try:
         settings = hugging_face_config.settings_of(stored)
     except InputError as error:
-        raise InputError(f"{model if model.startswith(HUB) else path}: {error}") from None
+        raise InputError(f"{model if model.startswith(hub.PREFIX) else path}: {error}") from None
     prefix, places = prefix_of(stored["model_type"]), places_of(stored["model_type"], Config(settings).model)
     tensors = {
         name if name == HEAD else prefix + name.removeprefix(prefix): tensor
@@ -88,7 +88,7 @@ def open_model(model: str) -> HuggingFaceModel:
     has_tokenizer = find("tokenizer.json") or (find("vocab.json") and find("merges.txt"))
     return HuggingFaceModel(
         path=model,
-        name=os.path.basename(os.path.abspath(model.removeprefix(HUB))),
+        name=os.path.basename(os.path.abspath(model.removeprefix(hub.PREFIX))),
         settings=settings,
         tokenizer=model if has_tokenizer else None,
         places=places,
@@ -110,7 +110,9 @@ def _tensors(model: str, find: _Find) -> dict[str, StoredTensor]:
         raise InputError(f'{index}: has no "weight_map" of file names. Copy or download it again.')
     tensors: dict[str, StoredTensor] = {}
     for name in sorted(set(shards.values())):
-        if os.path.basename(name) != name or (path := find(name)) is None:
+        if os.path.basename(name) != name:
+            raise InputError(f"{index}: lists {name!r}, outside its folder. Keep all shards beside it.")
+        if (path := find(name)) is None:
             raise InputError(f"{model}: lacks {name}, which {INDEX} lists. Copy or download it again.")
         tensors |= safetensors.read_header(path)
     return tensors
@@ -141,29 +143,19 @@ def _in_folder(folder: str) -> _Find:
 
 
 def _on_hub(model: str) -> _Find:
-    import huggingface_hub
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    repository = model.removeprefix(HUB)
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repository):
+    repository = model.removeprefix(hub.PREFIX)
+    if not hub.is_name(repository):
         raise InputError(
-            f"{model}: is not a hub name such as hf:openai-community/gpt2. A folder needs no {HUB}."
+            f"{model}: is not a hub name such as hf:openai-community/gpt2. A folder needs no {hub.PREFIX}."
         )
 
     def find(name: str) -> str | None:
         try:
-            # The cached copy comes first: it is quick, works offline, and keeps a model from changing.
-            path = huggingface_hub.try_to_load_from_cache(repository, name)
-            path = path or huggingface_hub.hf_hub_download(repository, name)
-        except Exception as error:  # Each version of the client raises its own HTTP library's errors.
-            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
-                return None
-            reason = re.split(r"\n|\.\s", str(error.__cause__ or error).strip())[0][:100]
+            return hub.download(repository, name)
+        except OSError as reason:
             raise InputError(
                 f"{model}: the Hugging Face hub did not give its {name} ({reason}). Check the name, the "
                 "connection and, for a gated model, HF_TOKEN; or download it and give the folder."
             ) from None
-        return path if isinstance(path, str) else None
 
     return find

@@ -101,7 +101,7 @@ def _read_mistral(stored: Values) -> Values:
 
 
 def _layers(stored: Values) -> int:
-    return of_kind("num_hidden_layers", stored.get("num_hidden_layers", 32), int)
+    return checked(FIELDS["n_layer"], stored.get("num_hidden_layers", 32), "num_hidden_layers")
 
 
 def _flag(stored: Values, key: str, default: bool) -> bool:
@@ -207,7 +207,9 @@ def settings_of(stored: Values) -> Values:
         if ours == "activation_function":
             value = _ACTIVATIONS[one_of(theirs, value, tuple(_ACTIVATIONS))]
         elif value is not None or ours not in ("n_inner", "n_kv_head", "head_size"):
-            value = of_kind(theirs, value, int if default is None else type(default))
+            value = checked(
+                FIELDS[ours], of_kind(theirs, value, int if default is None else type(default)), theirs
+            )
         settings[ours] = value
     settings |= family.read(stored)
     settings["no_weight_tie"] = not _flag(stored, "tie_word_embeddings", family.tied)

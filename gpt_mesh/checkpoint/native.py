@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpt_mesh import files, runtime
-from gpt_mesh.checkpoint.source import DamagedError, Progress, Source
+from gpt_mesh.checkpoint.source import DamagedError, Progress, Source, shape_of
 from gpt_mesh.config.reading import read_json_object
 from gpt_mesh.errors import InputError, reason_of
+from gpt_mesh.text.streams import chunks_of
 
 FORMAT, VERSION = "gpt-mesh checkpoint", 1
 MARKER = "checkpoint.json"
@@ -67,6 +68,14 @@ def literal(prefix: str) -> Iterator[str]:
         yield os.path.join(plain, "link", name)
 
 
+def refuse_special(prefix: str) -> None:
+    """TensorFlow would wait for ever on a pipe among a bundle's files."""
+    folder, name = os.path.split(prefix)
+    for found in [] if files.is_url(prefix) else files.list_dir(folder or "."):
+        if found.startswith(f"{name}."):
+            files.refuse_special(files.join(folder, found))
+
+
 def read_bundle(prefix: str, name: str, spec: str = "", dtype: str = "float32") -> Any:
     """Verifies the checksum of whatever it reads."""
     tf = runtime.tensorflow()
@@ -89,6 +98,7 @@ class Checkpoint(Source):
     def open(cls, folder: str) -> "Checkpoint":
         manifest = _read_manifest(folder)
         try:
+            refuse_special(files.join(folder, BUNDLE))
             for name, stored in manifest["files"].items():
                 _check_file(folder, name, stored)
             return cls(
@@ -100,7 +110,7 @@ class Checkpoint(Source):
                 progress=_progress(manifest["progress"]),
                 manifest=manifest
                 | {
-                    "tensors": {name: list(map(int, shape)) for name, shape in manifest["tensors"].items()},
+                    "tensors": {name: list(shape_of(shape)) for name, shape in manifest["tensors"].items()},
                     "working_folder": os.fspath(manifest["working_folder"]),
                 },
             )
@@ -117,7 +127,10 @@ class Checkpoint(Source):
             raise InputError(
                 f"{self.path}: holds no tensor {name} of shape {list(shape)}, which this model needs."
             )
-        return read_bundle(files.join(self.path, BUNDLE), name, slice_spec(shape, region))
+        value = read_bundle(files.join(self.path, BUNDLE), name, slice_spec(shape, region))
+        if list(value.shape) != [span.stop - span.start for span in region]:
+            raise DamagedError(f"{self.path}: is damaged; {name} has another shape than {MARKER} says.")
+        return value
 
 
 def _progress(stored: dict[str, Any]) -> Progress:
@@ -137,8 +150,9 @@ def _read_manifest(folder: str) -> dict[str, Any]:
     path = files.join(folder, MARKER)
     try:
         manifest = read_json_object(path)
-    except InputError:
-        raise DamagedError(f"{path}: is damaged; it is not the JSON that was written.") from None
+    except InputError as error:
+        reason = str(error).removeprefix(f"{path}: ").partition(". ")[0].rstrip(".")
+        raise DamagedError(f"{path}: is damaged; it is not the JSON that was written ({reason}).") from None
     version = manifest.get("version")
     if isinstance(version, int) and version > VERSION and manifest.get("format") == FORMAT:
         raise InputError(
@@ -150,12 +164,24 @@ def _read_manifest(folder: str) -> dict[str, Any]:
 
 
 def _check_file(folder: str, name: str, stored: dict[str, Any]) -> None:
-    path = files.join(folder, os.path.basename(name))
-    if not files.exists(path):
+    if os.path.basename(name) != name:
+        raise DamagedError(
+            f"{files.join(folder, MARKER)}: is damaged; it lists {name!r}, outside its folder."
+        )
+    path = files.join(folder, name)
+    if not files.is_file(path):
         raise DamagedError(f"{path}: is missing from its checkpoint.")
     if files.size(path) != stored["bytes"]:
         raise DamagedError(
             f"{path}: is damaged; it has {files.size(path):,} bytes instead of {stored['bytes']:,}."
         )
-    if "sha256" in stored and hashlib.sha256(files.read_bytes(path)).hexdigest() != stored["sha256"]:
+    if "sha256" in stored and _sha256(path) != stored["sha256"]:
         raise DamagedError(f"{path}: is damaged; its checksum does not match.")
+
+
+def _sha256(path: str) -> str:
+    digest = hashlib.sha256()
+    with files.open_file(path) as file:
+        for chunk in chunks_of(file):
+            digest.update(chunk)
+    return digest.hexdigest()

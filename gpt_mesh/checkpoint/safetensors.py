@@ -12,8 +12,9 @@ import ml_dtypes
 import numpy as np
 
 from gpt_mesh import files
-from gpt_mesh.checkpoint.source import DamagedError
-from gpt_mesh.errors import InputError
+from gpt_mesh.checkpoint.source import DamagedError, shape_of
+from gpt_mesh.config import limits
+from gpt_mesh.errors import InputError, unreadable
 
 DTYPES = {
     "F64": np.dtype("<f8"),
@@ -21,7 +22,6 @@ DTYPES = {
     "F16": np.dtype("<f2"),
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
-_LONGEST_HEADER = 100_000_000
 _READ_BYTES = 1 << 24
 
 
@@ -58,26 +58,31 @@ def read_header(path: str) -> dict[str, StoredTensor]:
             length = int.from_bytes(start, "little")
             if start == b"version ":
                 raise InputError(f"{path}: is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
-            if length > min(size - 8, _LONGEST_HEADER):
+            if length > min(size - 8, limits.SAFETENSORS_HEADER_BYTES):
                 raise damaged("is cut short, or is not a safetensors file")
             content = file.read(length)
     except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror or error}).") from None
-    tensors, ends = {}, []
+        raise unreadable(path, error) from None
+    tensors, spans = {}, []
     try:
         for name, entry in json.loads(content).items():
             if name == "__metadata__":
                 continue
             first, last = map(int, entry["data_offsets"])
-            dtype, shape = str(entry["dtype"]), tuple(map(int, entry["shape"]))
-            if first < 0 or (dtype in DTYPES and last - first != math.prod(shape) * DTYPES[dtype].itemsize):
+            dtype, shape = str(entry["dtype"]), shape_of(entry["shape"])
+            if not 0 <= first <= last < 2**63 or (
+                dtype in DTYPES and last - first != math.prod(shape) * DTYPES[dtype].itemsize
+            ):
                 raise ValueError(name)
             tensors[name] = StoredTensor(path, dtype, shape, 8 + length + first)
-            ends.append(8 + length + last)
+            spans.append((first, last))
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         raise damaged("has a damaged header") from None
-    if max(ends, default=0) > size:
-        raise damaged(f"is cut short; it has {size:,} bytes instead of {max(ends):,}")
+    if (end := 8 + length + max((last for _, last in spans), default=0)) > size:
+        raise damaged(f"is cut short; it has {size:,} bytes instead of {end:,}")
+    # Otherwise a small file could stand for a model of any size.
+    if sum(last - first for first, last in spans) > size - 8 - length:
+        raise damaged("has tensors that overlap")
     return tensors
 
 

@@ -4,11 +4,19 @@ import abc
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpt_mesh.config import limits
 from gpt_mesh.errors import InputError
 
 
 class DamagedError(InputError):
     """Stored files that do not hold what they should."""
+
+
+def shape_of(stored: Any) -> tuple[int, ...]:
+    """A shape from a file. Raises `ValueError` for one whose very product would take long."""
+    if len(stored) > limits.TENSOR_RANK or not all(0 <= size < 2**63 for size in stored):
+        raise ValueError("a tensor has an impossible shape")
+    return tuple(map(int, stored))
 
 
 @dataclass

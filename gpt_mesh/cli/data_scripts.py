@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gpt_mesh import files
 from gpt_mesh.cli import data
 from gpt_mesh.cli.main import guarded
+from gpt_mesh.config import limits
 from gpt_mesh.errors import InputError
 
 
@@ -61,7 +62,7 @@ def _create_tfrecords(args: argparse.Namespace) -> None:
     config_path = os.path.join("configs", "dataset_configs", f"{args.name}.json")
     if args.write_dataset_config and files.exists(config_path) and not args.overwrite:
         own = json.dumps(files.join(absolute(args.output_dir), "tokenizer.json"))
-        if own.encode() not in files.read_bytes(config_path):
+        if own.encode() not in files.read_limited(config_path, limits.SETTINGS_BYTES):
             raise InputError(f"{config_path}: is already there. Use another --name, or add --overwrite.")
     if args.mode == "documents":
         print("--mode documents: writing chunks, which train a model of any n_ctx here.", file=sys.stderr)

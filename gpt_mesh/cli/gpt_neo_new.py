@@ -6,7 +6,7 @@ import re
 import sys
 
 from gpt_mesh import files
-from gpt_mesh.config import Config
+from gpt_mesh.config import Config, limits
 from gpt_mesh.errors import InputError
 from gpt_mesh.mesh.cluster import process_place
 from gpt_mesh.training.lock import locked
@@ -56,7 +56,9 @@ def _written(folder: str) -> list[str]:
         return [name for name in names if re.fullmatch(pattern, name)]
 
     ours, theirs = matching(_OURS), matching(_THEIRS)
-    if ours or ("run.json" in names and b'"data_fingerprint"' in files.read_bytes(record)):
+    if ours or (
+        "run.json" in names and b'"data_fingerprint"' in files.read_limited(record, limits.SETTINGS_BYTES)
+    ):
         ours += matching(_BESIDE_OURS)
     return sorted({*ours, *theirs, *(matching(_BESIDE_THEIRS) if theirs else [])})
 

@@ -7,8 +7,8 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gpt_mesh.config import legacy
-from gpt_mesh.config.declare import checked
+from gpt_mesh.config import legacy, limits
+from gpt_mesh.config.declare import check_texts, checked, show
 from gpt_mesh.config.layout import Layout, find_misfit, fixed_sizes, parse_mesh_shape, parse_rules
 from gpt_mesh.config.mesh import MeshSettings
 from gpt_mesh.config.model import ARCHITECTURES, ModelSettings, is_pattern
@@ -49,13 +49,15 @@ class Config(Mapping[str, Any]):
         given = _plain(legacy.translate(values))
         for key in given:
             if key not in FIELDS:
-                raise InputError(f'No config key is named "{key}". {suggest(key, FIELDS)}')
+                raise InputError(f"No config key is named {show(key)}. {suggest(key, FIELDS)}")
         # As in gpt-neo, null leaves a key at its default, unless it has a meaning of its own.
         given = {
             key: value
             for key, value in given.items()
             if value is not None or type(None) in typing.get_args(FIELDS[key].type)
         }
+        for key, value in given.items():
+            check_texts(key, value)
         typed = {key: checked(FIELDS[key], value) for key, value in given.items()}
         typed = ARCHITECTURES[typed.get("architecture", "gpt_neo")] | typed
         if is_pattern(given.get("attention_types"), n_layer := typed.get("n_layer", ModelSettings.n_layer)):
@@ -74,7 +76,7 @@ class Config(Mapping[str, Any]):
     def load(cls, config: str | os.PathLike, /, **overrides: Any) -> "Config":
         """Reads a JSON file, or a name in `./configs/` or among the shipped configs."""
         path = find_config(os.fspath(config))
-        values = read_json_object(path)
+        values = read_json_object(path, may_be_pipe=True)
         try:
             return cls(_overridden(values, overrides), os.path.splitext(os.path.basename(path))[0])
         except InputError as error:
@@ -131,6 +133,12 @@ class Config(Mapping[str, Any]):
             raise InputError(
                 f"train_batch_tokens: {tokens} is not a multiple of n_ctx {n_ctx}. Use {nearest}."
             )
+        for key, rows in ("train_batch_size", self.batch_size), ("eval_batch_size", self.run.eval_batch_size):
+            if rows and rows * n_ctx > limits.BATCH_TOKENS:
+                raise InputError(
+                    f"{key}: {rows:,} sequences of n_ctx {n_ctx:,} are over the limit of "
+                    f"{limits.BATCH_TOKENS:,} tokens in a batch. Lower one of them."
+                )
         axes, rules = parse_mesh_shape(self.mesh.mesh_shape), parse_rules(self.mesh.layout)
         if axes and rules and (misfit := find_misfit(Layout(axes, rules), fixed_sizes(self.model))):
             raise InputError(misfit)
@@ -138,8 +146,8 @@ class Config(Mapping[str, Any]):
 
 def _plain(value: Any, depth: int = 0) -> Any:
     """A copy made of JSON's types, so that a checkpoint can store it."""
-    if depth > 16:
-        raise InputError("The config is nested more than 16 levels deep.")
+    if depth > limits.JSON_DEPTH:
+        raise InputError(f"The config is nested more than {limits.JSON_DEPTH} levels deep.")
     if isinstance(value, Mapping):
         return {str(key): _plain(item, depth + 1) for key, item in value.items()}
     if dataclasses.is_dataclass(value):

@@ -5,11 +5,13 @@ import json
 import math
 import numbers
 import os
+import re
 import types
 import typing
 from collections.abc import Callable
 from typing import Any
 
+from gpt_mesh.config import limits
 from gpt_mesh.errors import InputError, suggest
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
@@ -33,13 +35,16 @@ def setting(
 
 def show(value: Any) -> str:
     """A value as the user would write it."""
-    text = json.dumps(value, default=str, ensure_ascii=False)
+    try:
+        text = json.dumps(value, default=str, ensure_ascii=False)
+    except RecursionError:
+        return "a deeply nested value"
     return text if len(text) <= 80 else text[:77] + "..."
 
 
-def checked(field: dataclasses.Field, value: Any) -> Any:
-    """The value in the field's type, or an error that names the key."""
-    key, rules = field.name, field.metadata
+def checked(field: dataclasses.Field, value: Any, key: str | None = None) -> Any:
+    """The value in the field's type, or an error that names the key. `key` is its name in another tool's file."""
+    key, rules = key or field.name, field.metadata
     kinds = typing.get_args(field.type) if isinstance(field.type, types.UnionType) else (field.type,)
     if value is None and type(None) in kinds:
         return None
@@ -55,6 +60,17 @@ def checked(field: dataclasses.Field, value: Any) -> Any:
     if rules["below"] is not None and value >= rules["below"]:
         raise InputError(f"{key}: must be below {rules['below']}, not {value}.")
     return value
+
+
+def check_texts(key: str, value: Any) -> None:
+    """Most text in a config ends up as a path or a pattern, where the system would choke on these."""
+    for item in value if isinstance(value, list) else []:
+        check_texts(key, item)
+    if isinstance(value, str) and len(value) > limits.SETTING_CHARACTERS:
+        raise InputError(f"{key}: has over {limits.SETTING_CHARACTERS:,} characters. Shorten it.")
+    # The surrogates left out stand for a file name's bytes that are not UTF-8.
+    if isinstance(value, str) and (odd := re.search(r"[\0\ud800-\udc7f\udd00-\udfff]", value)):
+        raise InputError(f"{key}: holds the character {odd[0]!r}, which no name can. Remove it.")
 
 
 def one_of(key: str, value: Any, choices: tuple[str, ...]) -> str:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from gpt_mesh.config import limits
 from gpt_mesh.config.model import ModelSettings
 from gpt_mesh.errors import InputError, suggest
 
@@ -105,6 +106,8 @@ def parse_mesh_shape(text: str) -> tuple[tuple[str, int], ...] | None:
             )
     if len(pairs) > 6:
         raise InputError(f"mesh_shape: has {len(pairs)} axes; use at most 6.")
+    if math.prod(int(size) for _, size in pairs) > limits.DEVICES:
+        raise InputError(f"mesh_shape: has over {limits.DEVICES:,} devices. Use smaller sizes, or auto.")
     return tuple((axis, int(size)) for axis, size in pairs) or Layout().axes
 
 

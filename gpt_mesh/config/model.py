@@ -1,12 +1,13 @@
 """The settings that describe a model."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+from gpt_mesh.config import limits
 from gpt_mesh.config.declare import list_of, of_kind, one_of, setting, show
 from gpt_mesh.errors import InputError
 
-MAX_LAYERS = 4096
 ACTIVATIONS = ("gelu", "gelu_erf", "relu", "silu", "sigmoid", "tanh", "selu", "elu", "softplus", "mish")
 ATTENTION_KINDS = ("global", "local", "linear", "none")
 
@@ -38,8 +39,8 @@ def _attention_types(key: str, value: Any) -> tuple[str, ...]:
                     f'{key}: write ["global", "local"] or [[["global", "local"], 6]], not {show(value)}.'
                 )
             repeats = of_kind(key, item[1], int)
-            if not 0 <= len(kinds) + repeats * len(item[0]) <= MAX_LAYERS:
-                raise InputError(f"{key}: must describe 1 to {MAX_LAYERS} layers.")
+            if not 0 <= len(kinds) + repeats * len(item[0]) <= limits.LAYERS:
+                raise InputError(f"{key}: must describe 1 to {limits.LAYERS} layers.")
             kinds += list(item[0]) * repeats
         else:
             kinds.append(item)
@@ -63,14 +64,21 @@ class Experts:
 def _experts(key: str, value: Any) -> Experts:
     if not isinstance(value, dict):
         raise InputError(f'{key}: must be an object such as {{"moe_num_experts": 8}}, not {show(value)}.')
-    kinds = {"moe_num_experts": (int, 2), "moe_hidden_size": (int, 1), "moe_loss_coef": (float, 0)}
+    kinds = {
+        "moe_num_experts": (int, 2, limits.EXPERTS),
+        "moe_hidden_size": (int, 1, 4 * limits.WIDTH),
+        "moe_loss_coef": (float, 0, math.inf),
+    }
     given = {}
     for name, item in value.items():
-        kind, least = kinds[one_of(key, name, tuple(kinds))]
+        name = one_of(key, name, tuple(kinds))
+        kind, least, most = kinds[name]
         if item is not None:
             given[name] = of_kind(f"{key}.{name}", item, kind)
             if given[name] < least:
                 raise InputError(f"{key}.{name}: must be at least {least}, not {item}.")
+            if given[name] > most:
+                raise InputError(f"{key}.{name}: must be at most {most}, not {item}.")
     return Experts(**given)
 
 
@@ -81,28 +89,36 @@ def _shape(default: Any, help: str, **rules: Any) -> Any:
 @dataclass(frozen=True)
 class ModelSettings:
     architecture: str = _shape("gpt_neo", "Sets the defaults of other keys.", choices=tuple(ARCHITECTURES))
-    n_layer: int = _shape(12, "Layers.", least=1, most=MAX_LAYERS)
-    n_embd: int = _shape(768, "Width of the residual stream.", least=1)
-    n_head: int = _shape(12, "Attention heads.", least=1)
-    n_ctx: int = setting(1024, "Tokens in a sequence.", least=1)
-    n_vocab: int | None = _shape(None, "Token ids; when absent, the tokenizer's.", least=1)
-    n_positions: int | None = _shape(
-        None, "The longest context of the weights; when absent, `n_ctx`.", least=1
+    n_layer: int = _shape(12, "Layers.", least=1, most=limits.LAYERS)
+    n_embd: int = _shape(768, "Width of the residual stream.", least=1, most=limits.WIDTH)
+    n_head: int = _shape(12, "Attention heads.", least=1, most=limits.WIDTH)
+    n_ctx: int = setting(1024, "Tokens in a sequence.", least=1, most=limits.CONTEXT)
+    n_vocab: int | None = _shape(
+        None, "Token ids; when absent, the tokenizer's.", least=1, most=limits.VOCABULARY
     )
-    n_inner: int | None = _shape(None, "Width inside the MLP; when absent, 4 x `n_embd`.", least=1)
+    n_positions: int | None = _shape(
+        None, "The longest context of the weights; when absent, `n_ctx`.", least=1, most=limits.CONTEXT
+    )
+    n_inner: int | None = _shape(
+        None, "Width inside the MLP; when absent, 4 x `n_embd`.", least=1, most=4 * limits.WIDTH
+    )
     n_kv_head: int | None = _shape(
         None, "Key and value heads (grouped queries); when absent, `n_head`.", least=1
     )
-    head_size: int | None = _shape(None, "Features in a head; when absent, `n_embd` / `n_head`.", least=1)
+    head_size: int | None = _shape(
+        None, "Features in a head; when absent, `n_embd` / `n_head`.", least=1, most=limits.WIDTH
+    )
 
     attention_types: tuple[str, ...] | None = _shape(
         None,
         "Each layer's attention: `global` (when absent), `local`, `linear` or `none`. A flat list repeats.",
         parse=_attention_types,
     )
-    local_attention_radius: int = _shape(256, "Positions that a local layer sees, its own included.", least=1)
+    local_attention_radius: int = _shape(
+        256, "Positions that a local layer sees, its own included.", least=1, below=2**31
+    )
     num_mem_kv: int = _shape(
-        0, "Learned keys and values that every position of a global layer sees.", least=0
+        0, "Learned keys and values that every position of a global layer sees.", least=0, most=limits.CONTEXT
     )
     scale_attention: bool = _shape(False, "Divide attention scores by the root of the head size.")
     qk_norm: bool = _shape(False, "RMS-normalize each head's queries and keys.")
@@ -215,6 +231,8 @@ class ModelSettings:
             sizes = self.axial_pos_emb
             if len(sizes) != 2 or min(sizes) < 1 or sizes[0] * sizes[1] < self.n_ctx:
                 raise InputError(f"axial_pos_emb: needs two sizes whose product covers n_ctx {self.n_ctx}.")
+            if max(sizes) > limits.CONTEXT:
+                raise InputError(f"axial_pos_emb: a size must be at most {limits.CONTEXT}, not {max(sizes)}.")
         for layer in self.moe_layers or ():
             if not 0 <= layer < self.n_layer:
                 raise InputError(

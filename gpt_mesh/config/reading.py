@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from gpt_mesh import files
+from gpt_mesh.config import limits
 from gpt_mesh.config.declare import show
 from gpt_mesh.errors import InputError, suggest
-
-MAX_JSON_BYTES = 64 << 20
 
 
 def shipped_folder() -> Path:
@@ -38,7 +37,7 @@ def find_config(name: str) -> str:
     )
 
 
-def read_json_object(path: str) -> dict[str, Any]:
+def read_json_object(path: str, may_be_pipe: bool = False) -> dict[str, Any]:
     """The JSON object in a file, in whichever encoding an editor saved it."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -50,20 +49,14 @@ def read_json_object(path: str) -> dict[str, Any]:
                 )
         return values
 
-    try:
-        if files.size(path) > MAX_JSON_BYTES:
-            raise InputError(
-                f"{path}: is over {MAX_JSON_BYTES >> 20} MiB, too large for a JSON file of settings."
-            )
-        content = files.read_bytes(path)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror or error}).") from None
+    content = files.read_limited(path, limits.SETTINGS_BYTES, may_be_pipe)
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:
         text = content.decode("cp1252", errors="replace")
     try:
         values = json.loads(text, object_pairs_hook=unique)
+        check_depth(values)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}: line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
@@ -73,11 +66,23 @@ def read_json_object(path: str) -> dict[str, Any]:
         raise
     except (RecursionError, ValueError):
         raise InputError(
-            f"{path}: holds JSON that is nested too deeply, or a number that is too long."
+            f"{path}: is nested more than {limits.JSON_DEPTH} levels deep, or holds a number that is too long. "
+            "Check that it is the right file."
         ) from None
     if not isinstance(values, dict):
         raise InputError(f'{path}: must hold one JSON object, such as {{"n_layer": 4}}.')
     return values
+
+
+def check_depth(value: Any) -> None:
+    """Raises `ValueError`. What the parser just manages may be too deep to print, compare or copy."""
+    level = [value]
+    for _ in range(limits.JSON_DEPTH + 1):
+        nested = [item for item in level if isinstance(item, dict | list)]
+        if not nested:
+            return
+        level = [inner for item in nested for inner in (item.values() if isinstance(item, dict) else item)]
+    raise ValueError(f"it is nested more than {limits.JSON_DEPTH} levels deep")
 
 
 def parse_overrides(arguments: Iterable[str], text_keys: Iterable[str] = ()) -> dict[str, Any]:
@@ -89,6 +94,7 @@ def parse_overrides(arguments: Iterable[str], text_keys: Iterable[str] = ()) -> 
             raise InputError(f'"{argument}" is not an override. Write key=value, such as train_steps=100.')
         try:
             value = json.loads(text)
+            check_depth(value)
         except (ValueError, RecursionError):
             value = text
         overrides[key] = text if key in text_keys and isinstance(value, int | float) else value

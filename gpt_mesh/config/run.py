@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from gpt_mesh.config import limits
 from gpt_mesh.config.declare import list_of, one_of, setting, show
 from gpt_mesh.errors import InputError
 
@@ -59,7 +60,7 @@ class RunSettings:
     train_steps: int = setting(1000, "The step at which training ends.", least=0, below=2**31)
     train_batch_size: int = setting(8, "Sequences in a step, over all devices.", least=1, below=2**31)
     train_batch_tokens: int | None = setting(
-        None, "The batch in tokens, instead of `train_batch_size`.", least=1
+        None, "The batch in tokens, instead of `train_batch_size`.", least=1, most=limits.BATCH_TOKENS
     )
     eval_batch_size: int | None = setting(
         None, "Sequences in an evaluation batch; when absent, the training batch, up to 16.", least=1
@@ -70,7 +71,9 @@ class RunSettings:
         "Benchmarks in each evaluation: `lambada`, `lambada:FILE` or `hellaswag:FILE`.",
         parse=_eval_tasks,
     )
-    predict_batch_size: int = setting(16, "The most samples that are generated at once.", least=1)
+    predict_batch_size: int = setting(
+        16, "The most samples that are generated at once.", least=1, most=limits.SAMPLES_AT_ONCE
+    )
     iterations: int = setting(1, "On a TPU, steps in one call from the host (at most 100 are used).", least=1)
     steps_per_checkpoint: int = setting(
         5000, "Steps between checkpoints; the last step always saves.", least=0

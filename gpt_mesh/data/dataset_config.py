@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from gpt_mesh import files
-from gpt_mesh.config import shipped_folder
-from gpt_mesh.config.declare import of_kind
+from gpt_mesh.config import limits, shipped_folder
+from gpt_mesh.config.declare import check_texts, of_kind
 from gpt_mesh.config.reading import read_json_object
 from gpt_mesh.data.dataset import Dataset, LazyTokenizer
 from gpt_mesh.data.manifest import is_manifest
@@ -39,12 +39,7 @@ def find_config(name: str) -> str | None:
             return own
         if os.path.isfile(shipped) and not files.exists(name):
             return shipped
-    if (
-        not name.lower().endswith(".json")
-        or not files.exists(name)
-        or files.is_dir(name)
-        or is_manifest(name)
-    ):
+    if not name.lower().endswith(".json") or not files.is_file(name) or is_manifest(name):
         return None
     with files.open_file(name) as file:
         head = file.read(4096).replace(b"\0", b"")
@@ -62,9 +57,12 @@ def from_config(name: str, path: str, fallback: LazyTokenizer) -> Dataset:
             note(f'{path}: "{key}" is not a key of a dataset config, and has no effect.')
 
     def value(key: str, kind: type) -> Any:
+        check_texts(f"{path}: {key}", config.get(key))
         return None if config.get(key) in (None, "") else of_kind(f"{path}: {key}", config[key], kind)
 
     spec, eos_id = value("tokenizer_path", str), value("eos_id", int)
+    if eos_id is not None and not 0 <= eos_id < limits.VOCABULARY:
+        raise InputError(f"{path}: eos_id: {eos_id} is not a token id. Give the id that ends a document.")
     if spec is None and value("tokenizer_is_pretrained", bool):
         spec = "gpt2"
     parts = {}

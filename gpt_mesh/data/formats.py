@@ -13,7 +13,7 @@ from gpt_mesh import files
 from gpt_mesh.data import llmc, megatron, tfrecord
 from gpt_mesh.data.cache import cached
 from gpt_mesh.data.token_file import BlockFile, FlatFile, SeparatedFile, TokenFile, damaged, read_range
-from gpt_mesh.errors import InputError
+from gpt_mesh.errors import InputError, unreadable
 from gpt_mesh.text.containers import is_container
 from gpt_mesh.text.inputs import Input, has_corpus_extension, stat
 from gpt_mesh.text.progress import Progress
@@ -84,6 +84,7 @@ class _Opener:
         prefix, extension = os.path.splitext(path)
         index_path = prefix + (".IDX" if extension == ".BIN" else ".idx")
         try:
+            files.refuse_special(path)
             if not size:
                 raise ValueError("it is empty")
             if tfrecord.is_tfrecord(head):
@@ -104,7 +105,7 @@ class _Opener:
         except ValueError as error:
             raise damaged(path, error) from None
         except OSError as error:
-            raise InputError(f"{path}: cannot be read ({error.strerror or error}).") from None
+            raise unreadable(path, error) from None
 
     @staticmethod
     def _check_bare(path: str, size: int, head: bytes) -> None:

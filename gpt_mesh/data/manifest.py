@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from gpt_mesh import files
+from gpt_mesh.config import limits
+from gpt_mesh.config.reading import check_depth
 from gpt_mesh.data import llmc
 from gpt_mesh.data.formats import decode_records
 from gpt_mesh.data.token_file import BlockFile, TokenFile, damaged
@@ -51,27 +53,23 @@ class Shard:
 class Manifest:
     def __init__(self, path: str) -> None:
         self.path, self.folder = path, os.path.dirname(path) or "."
+        content = files.read_limited(path, limits.DATASET_INDEX_BYTES)
         try:
-            self.values: dict[str, Any] = json.loads(files.read_bytes(path))
+            self.values: dict[str, Any] = json.loads(content)
+            check_depth(self.values | {"shards": None})  # Those may be millions, and `checked` sees to them.
             version = self.values["version"]
             if version == VERSION:
                 self.name, self.format = str(self.values["name"]), str(self.values["format"])
                 self.n_vocab, self.eos_id = int(self.values["n_vocab"]), int(self.values["eos_id"])
+                if not (0 <= self.eos_id < self.n_vocab <= limits.VOCABULARY):
+                    raise ValueError("n_vocab or eos_id is out of range")
                 self.fingerprint = str(self.values["tokenizer"]["fingerprint"])
                 self.documents = {split: int(self.values["splits"][split]["documents"]) for split in SPLITS}
                 self.shards = {
                     split: [Shard(**shard).checked() for shard in self.values["shards"][split]]
                     for split in SPLITS
                 }
-        except (
-            OSError,
-            ValueError,
-            KeyError,
-            TypeError,
-            AttributeError,
-            OverflowError,
-            RecursionError,
-        ) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             problem = f"no {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{path}: is damaged ({problem}). Copy it again, or tokenize again.") from None
         if version != VERSION:
@@ -109,12 +107,12 @@ def manifests_in(folder: str) -> list[Manifest]:
 def is_manifest(path: str) -> bool:
     """People's own corpora are called dataset.json too. Ours names its writer."""
     name = os.path.basename(path)
-    if not (name == NAME or name.endswith(f".{NAME}")) or not files.exists(path) or files.is_dir(path):
+    if not (name == NAME or name.endswith(f".{NAME}")) or not files.is_file(path):
         return False
     with files.open_file(path) as file:
         edges = file.read(4096)
         file.seek(max(0, files.size(path) - 4096) & ~3)  # In case an editor has sorted the keys.
-        edges += file.read()
+        edges += file.read(8192)
     return b'"writer":"gpt-mesh"' in b"".join(edges.replace(b"\0", b"").split())
 
 

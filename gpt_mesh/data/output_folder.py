@@ -10,6 +10,7 @@ from typing import Any
 import filelock
 
 from gpt_mesh import files
+from gpt_mesh.config import limits
 from gpt_mesh.data import manifest
 from gpt_mesh.data.cache import cache_path
 from gpt_mesh.data.manifest import SPLITS, Manifest, Shard
@@ -19,6 +20,8 @@ from gpt_mesh.text import Tokenizer, load_tokenizer
 from gpt_mesh.text.inputs import absolute
 
 STAGING_SUFFIX = ".unfinished"
+# What reading a damaged state can raise.
+DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
@@ -28,6 +31,7 @@ class OutputFolder:
             raise InputError(f"--output-dir: {path} is a file. Give a folder.")
         self.path, self._name, self._tokenizer, self._overwrite = path, name, tokenizer, overwrite
         self.staging = files.join(path, name + STAGING_SUFFIX)
+        files.refuse_link(self.staging)
         self._state_path = files.join(self.staging, "state.json")
         self._staged_manifest = files.join(self.staging, manifest.NAME)
         self._saved = dict.fromkeys(SPLITS, 0)
@@ -96,16 +100,17 @@ class OutputFolder:
         if not files.exists(self._state_path):
             return None
         try:
-            stored = json.loads(files.read_bytes(self._state_path))
+            stored = _read_json(self._state_path)
             self._saved = stored["shards"]
             return stored["state"], {
                 split: [self._staged_shard(split, index) for index in range(self._saved[split])]
                 for split in SPLITS
             }
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{self.staging}: is damaged ({error}). Add --overwrite to start again."
-            ) from None
+        except DAMAGE as error:
+            raise self.damaged(error) from None
+
+    def damaged(self, error: Exception) -> InputError:
+        return InputError(f"{self.staging}: is damaged ({error}). Add --overwrite to start again.")
 
     def discard_state(self) -> None:
         if files.exists(self._state_path):
@@ -121,7 +126,7 @@ class OutputFolder:
 
     def _staged_shard(self, split: str, index: int) -> Shard:
         path = staged_path(self.staging, split, index)
-        shard = Shard(**json.loads(files.read_bytes(path + ".json")))
+        shard = Shard(**_read_json(path + ".json")).checked()
         if files.size(path) != shard.bytes:
             raise ValueError(f"{path} has changed")
         return shard
@@ -129,6 +134,10 @@ class OutputFolder:
     def _move_into_place(self) -> Manifest:
         for split, shards in Manifest(self._staged_manifest).shards.items():
             for index, shard in enumerate(shards):
+                if not self._is_shard(shard.file.removeprefix("eval/")):
+                    raise InputError(
+                        f"{self._staged_manifest}: lists {shard.file}, no shard. Remove its folder."
+                    )
                 if files.exists(source := staged_path(self.staging, split, index)):
                     target = files.join(self.path, shard.file)
                     files.make_dirs(os.path.dirname(target))
@@ -161,9 +170,9 @@ class OutputFolder:
 
     def _has_tokenizer(self) -> bool:
         path = files.join(self.path, "tokenizer.json")
-        if not files.exists(path):
+        if not files.is_file(path):
             return False
-        if files.read_bytes(path) == self._tokenizer.to_json().encode():
+        if files.read_limited(path, limits.TOKENIZER_BYTES) == self._tokenizer.to_json().encode():
             return True
         try:
             return load_tokenizer(self.path).fingerprint == self._tokenizer.fingerprint
@@ -174,3 +183,7 @@ class OutputFolder:
         return (
             re.fullmatch(re.escape(self._name) + r"(_[\d_]+\.tfrecords|_\d+\.bin|\.tail)", name) is not None
         )
+
+
+def _read_json(path: str) -> Any:
+    return json.loads(files.read_limited(path, limits.DATASET_INDEX_BYTES))

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gpt_mesh import files
 from gpt_mesh.data.cache import cached
 from gpt_mesh.data.stream import check_id
 from gpt_mesh.errors import InputError
 from gpt_mesh.text import Tokenizer
-from gpt_mesh.text.containers import Member, read_members, reporting_faults
+from gpt_mesh.text.containers import Member, read_file
 from gpt_mesh.text.documents import format_of
 from gpt_mesh.text.inputs import Input
 from gpt_mesh.text.json_documents import json_records
@@ -98,8 +97,7 @@ def _records(source: Input) -> Any:
             )
         return json_records(member, reading)
 
-    with reporting_faults(source.path), files.open_file(source.path) as file:
-        yield from read_members(file, source.path, Reading(), read)
+    yield from read_file(source.path, read)
 
 
 def _texts(record: Any, where: str) -> list[str]:

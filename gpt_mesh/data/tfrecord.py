@@ -11,6 +11,7 @@ from typing import IO
 import google_crc32c
 import numpy as np
 
+from gpt_mesh.config import limits
 from gpt_mesh.data import varint
 
 _HEADER = struct.Struct("<QI")
@@ -49,6 +50,8 @@ def checked_blocks(file: IO[bytes], size: int, block_bytes: int) -> Iterator[byt
         stop = offset + _HEADER.size + length + _FOOTER.size
         if stop > size:
             raise ValueError(f"it is cut short inside the record at byte {offset:,}")
+        if length > limits.TFRECORD_BYTES:
+            raise ValueError(f"the record at byte {offset:,} has over {limits.TFRECORD_BYTES >> 20:,} MiB")
         example, footer = file.read(length), file.read(_FOOTER.size)
         if footer != _FOOTER.pack(_masked_crc(example)):
             raise ValueError(f"the record at byte {offset:,} fails its checksum")
@@ -69,9 +72,11 @@ class Records:
         kinds = set()
         at = 0
         while at < len(block):
-            length = _HEADER.unpack_from(block, at)[0]
+            length = int.from_bytes(block[at : at + 8], "little")
             start = at + _HEADER.size
             at = start + length + _FOOTER.size
+            if at > len(block):
+                raise ValueError("a record runs past the end of its block")
             prefix = prefixes.get(length)
             if prefix is not None and block.startswith(prefix, start):
                 self._payloads.append(block[start + len(prefix) : start + length])

@@ -2,6 +2,7 @@
 
 import abc
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator
 
 import google_crc32c
@@ -9,7 +10,7 @@ import numpy as np
 
 from gpt_mesh import files
 from gpt_mesh.data.cache import digest
-from gpt_mesh.errors import InputError
+from gpt_mesh.errors import InputError, unreadable
 
 _CHUNK_TOKENS = 1 << 22
 
@@ -24,7 +25,7 @@ def read_range(path: str, offset: int, length: int) -> bytes:
             file.seek(offset)
             content = file.read(length)
     except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror or error}).") from None
+        raise unreadable(path, error) from None
     if len(content) < length:
         raise damaged(path, f"it is cut short before byte {offset + length:,}")
     return content
@@ -34,13 +35,8 @@ class TokenFile(abc.ABC):
     """`checksum` stands for the content. `max_id` is the largest id known to be in it."""
 
     def __init__(self, path: str, format: str, tokens: int, checksum: str, max_id: int) -> None:
-        self.path, self.format, self.tokens, self.checksum, self.max_id = (
-            path,
-            format,
-            tokens,
-            checksum,
-            max_id,
-        )
+        self.path, self.format, self.tokens = path, format, tokens
+        self.checksum, self.max_id = checksum, max_id
         self.origin = path  # What the user called it, where that is not the path.
 
     @abc.abstractmethod
@@ -102,11 +98,16 @@ class BlockFile(TokenFile):
         offsets = self._offsets[first : np.searchsorted(self._starts, stop) + 1].tolist()
         content = read_range(self.path, offsets[0], offsets[-1] - offsets[0])
         parts = []
-        for begin, end, crc in zip(offsets, offsets[1:], self._crcs[first:], strict=False):
+        for index, (begin, end) in enumerate(itertools.pairwise(offsets), first):
             block = content[begin - offsets[0] : end - offsets[0]]
-            if google_crc32c.value(block) != crc:
+            if google_crc32c.value(block) != self._crcs[index]:
                 raise damaged(self.path, f"bytes {begin:,} to {end:,} fail their checksum")
-            parts.append(self._decode(block))
+            try:
+                parts.append(self._decode(block))
+            except ValueError as error:
+                raise damaged(self.path, error) from None
+            if len(parts[-1]) != self._starts[index + 1] - self._starts[index]:
+                raise damaged(self.path, f"bytes {begin:,} to {end:,} do not hold what its index says")
         return np.concatenate(parts)[start - self._starts[first] : stop - self._starts[first]]
 
 

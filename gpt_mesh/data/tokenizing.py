@@ -16,7 +16,7 @@ from gpt_mesh.data.encoding import NO_IDS, Encoder
 from gpt_mesh.data.formats import has_token_extension
 from gpt_mesh.data.holdout import Holdout
 from gpt_mesh.data.manifest import SPLITS, Manifest, Shard
-from gpt_mesh.data.output_folder import OutputFolder
+from gpt_mesh.data.output_folder import DAMAGE, OutputFolder
 from gpt_mesh.data.shard_writer import ShardWriter
 from gpt_mesh.data.text_batches import Position, text_batches
 from gpt_mesh.data.tokenize_options import TokenizeOptions
@@ -124,15 +124,19 @@ class _Job:
         if (saved := self._folder.load_state()) is None:
             return
         state, self.shards = saved
-        self._start = Position.from_json(state["position"])
+        try:
+            self._start = Position.from_json(state["position"])
+            self.counts, self.tally = collections.Counter(state["counts"]), self._start.tally.copy()
+            self._pending = {split: np.frombuffer(base64.b64decode(state[split]), "<u4") for split in SPLITS}
+            is_same = state["signature"] == self.signature(self._start.input)
+        except DAMAGE as error:
+            raise self._folder.damaged(error) from None
         # Later inputs may have changed: someone who repairs a broken line should not start again.
-        if state["signature"] != self.signature(self._start.input) or self._start.input >= len(self._inputs):
+        if not is_same or self._start.input >= len(self._inputs):
             raise InputError(
                 f"{self._folder.staging}: is an unfinished run with other input or settings. Repeat its "
                 "command to go on, or add --overwrite to start again."
             )
-        self.counts, self.tally = collections.Counter(state["counts"]), self._start.tally.copy()
-        self._pending = {split: np.frombuffer(base64.b64decode(state[split]), "<u4") for split in SPLITS}
         note(f"Going on after {self.counts['tokens']:,} tokens that an earlier run wrote.")
 
     def run(self, processes: int) -> None:

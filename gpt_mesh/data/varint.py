@@ -56,4 +56,6 @@ def decode_one(content: bytes, at: int) -> tuple[int, int]:
     while content[at] > 0x7F:
         value |= (content[at] & 0x7F) << shift
         at, shift = at + 1, shift + 7
+        if shift > 63:
+            raise ValueError("a number has over 64 bits")
     return value | content[at] << shift, at + 1

@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 from gpt_mesh import files
 from gpt_mesh.config.declare import show
 from gpt_mesh.errors import InputError
-from gpt_mesh.text.containers import Member, read_members, reporting_faults
+from gpt_mesh.text.containers import Member, read_file
 from gpt_mesh.text.decoding import decode
 from gpt_mesh.text.documents import format_of
 from gpt_mesh.text.inputs import TFDS, not_found
@@ -85,8 +85,7 @@ def _records(path: str, lines_allowed: bool) -> Iterator[Any]:
 
     if not files.exists(path := os.path.expanduser(path)):
         raise not_found(path)
-    with reporting_faults(path), files.open_file(path) as file:
-        yield from read_members(file, path, Reading(), read)
+    yield from read_file(path, read)
 
 
 def _passage(record: Any, where: str) -> Passage:

@@ -4,14 +4,15 @@ import dataclasses
 import re
 
 # WikiText was published with spaces around its punctuation. These rules take them out again, in order.
+# None may start twice in one run of spaces, or a long run would take hours.
 _WIKITEXT_RULES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r" @([-,.])@ ", r"\1"),
         (r" ([:;.!?,])(?= |$|\n)", r"\1"),
         (r"([(\[{]) +", r"\1"),
-        (r" +([)\]}])", r"\1"),
-        (r'" +([^"\n]*?) +"', r'"\1"'),
+        (r"(?<! ) +([)\]}])", r"\1"),
+        (r'" (?: *([^" \n](?:[^"\n]*[^" \n])?))? +"', r'"\1"'),
         (r" ('(?:s|t|d|m|re|ve|ll)\b|n't\b)", r"\1"),
         (r"(?<=s) '(?= )", "'"),
         (r"(?<==) (?==)", ""),

@@ -60,6 +60,8 @@ def format_of(member: Member) -> str:
     if "".join(start[:200].split()).startswith(('{"', '[{"')):
         try:
             json.JSONDecoder().raw_decode(start)
+        except RecursionError:
+            return "json"  # Whose reader names the fault.
         except json.JSONDecodeError as error:
             return "json" if error.msg.startswith("Unterminated") or error.pos >= len(start) - 16 else "text"
         return "json"

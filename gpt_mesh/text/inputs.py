@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpt_mesh import files
-from gpt_mesh.errors import InputError, suggest
+from gpt_mesh.config import limits
+from gpt_mesh.errors import InputError, suggest, unreadable
 from gpt_mesh.text.reading import Tally
 
 STDIN = "-"
@@ -89,10 +90,12 @@ def not_found(name: str) -> InputError:
     return InputError(f"{name}: no such file or folder. {hint}")
 
 
-def natural_order(path: str) -> tuple[list[str | int], str]:
+def natural_order(path: str) -> tuple[list[tuple[int, str]], str]:
     """A sort key that puts part_2 before part_10."""
     parts = re.split(r"([0-9]+)", path)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], path
+    # Numbers compare by length and then by digits, since `int` refuses very long ones.
+    parts[1::2] = [part.lstrip("0") for part in parts[1::2]]
+    return [(len(part) if index % 2 else 0, part) for index, part in enumerate(parts)], path
 
 
 def absolute(path: str) -> str:
@@ -130,28 +133,38 @@ def _expand(name: str, tally: Tally, ignore: Callable[[str], bool]) -> Iterator[
         if len(paths) > 1 and "__MACOSX" in path.split("/"):
             tally.skip("hidden and system files", path)
         elif files.is_dir(path):
-            yield from _walk(path, tally, ignore, {os.path.realpath(path)})
+            yield from _walk(path, tally, ignore, {os.path.realpath(path)}, 0)
         else:
             yield path
 
 
-def _walk(folder: str, tally: Tally, ignore: Callable[[str], bool], seen: set[str]) -> Iterator[str]:
+def _walk(
+    folder: str, tally: Tally, ignore: Callable[[str], bool], seen: set[str], depth: int
+) -> Iterator[str]:
+    if depth > limits.FOLDER_DEPTH:
+        raise InputError(
+            f"{folder}: folders are nested more than {limits.FOLDER_DEPTH} deep. Move it higher up."
+        )
     for name in sorted(files.list_dir(folder), key=natural_order):
         path = files.join(folder, name)
         if ignore(path):
             continue
         if is_system_file(name) or not files.is_dir(path):
-            if wanted(name, path, tally):
+            if not wanted(name, path, tally):
+                continue
+            if files.is_special(path):
+                tally.skip("pipes and devices in folders", path)
+            else:
                 yield path
         elif os.path.realpath(path) not in seen:  # A link may lead back up the tree.
             seen.add(os.path.realpath(path))
-            yield from _walk(path, tally, ignore, seen)
+            yield from _walk(path, tally, ignore, seen, depth + 1)
 
 
 def stat(path: str) -> Input:
+    if files.is_special(path):
+        return Input(path)
     try:
-        size = files.size(path)
+        return Input(path, files.size(path), files.modified_ns(path))
     except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror or error}).") from None
-    is_pipe = not files.is_url(path) and not os.path.isfile(path)
-    return Input(path) if is_pipe else Input(path, size, files.modified_ns(path))
+        raise unreadable(path, error) from None

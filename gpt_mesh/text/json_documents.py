@@ -36,7 +36,9 @@ def json_records(member: Member, reading: Reading) -> Iterator[tuple[Any, str]]:
     """Each record whole, with its file and line."""
     for record, where in _Scanner(member, reading).records():
         if record is _TOO_LONG:
-            raise BrokenInput(where, f"the record is longer than {_LONGEST_IN_MEMORY:,} characters.")
+            raise BrokenInput(
+                where, f"the record is longer than {_LONGEST_IN_MEMORY:,} characters. Shorten it."
+            )
         yield record, where
 
 
@@ -78,14 +80,18 @@ class _Scanner:
             yield from self._long_text(where)
             return
         self._at += 1
-        keys: list[str] = []
+        keys: list[str] = []  # The first few, for a message; there may be millions.
+        has_text = False
         try:
             while self._next_character() != "}":
-                keys.append(str(self._value()))
+                key = str(self._value())
+                if len(keys) < 100:
+                    keys.append(key[:100])
                 if self._next_character() != ":":
                     raise json.JSONDecodeError("Expecting ':' delimiter", self._text, self._at)
                 self._at += 1
-                if self._reading.field(keys[-1:]) is not None:
+                if self._reading.field([key]) is not None:
+                    has_text = True
                     yield from self._long_text(where)
                 elif self._next_character() == '"':
                     for _ in self._string_parts():
@@ -95,7 +101,7 @@ class _Scanner:
         except json.JSONDecodeError as error:
             raise self._fault(error, where) from None
         self._at += 1
-        if self._reading.field(keys) is None:
+        if not has_text:
             self._reading.broken_record(self._reading.no_field(where, "key", keys))
 
     def _long_text(self, where: str) -> Iterator[Fragment]:

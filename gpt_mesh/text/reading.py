@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import reprlib
 from typing import NamedTuple
 
 from gpt_mesh.errors import InputError
@@ -115,7 +116,7 @@ class Reading:
             self.tally.skip("empty documents", where)
         elif not isinstance(value, str):
             self.broken_record(
-                BrokenInput(where, f'"{self.options.text_key}" holds {value!r:.40}, not text.')
+                BrokenInput(where, f'"{self.options.text_key}" holds {reprlib.repr(value):.40}, not text.')
             )
         elif invalid_at(value) is not None:
             self.broken_record(invalid_text(where))

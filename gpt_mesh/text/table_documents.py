@@ -4,36 +4,52 @@ import csv
 import io
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
+from gpt_mesh.config import limits
 from gpt_mesh.errors import InputError
-from gpt_mesh.text.containers import Member, seekable
+from gpt_mesh.text.containers import Member
 from gpt_mesh.text.decoding import decode, without_crlf
 from gpt_mesh.text.reading import BrokenInput, Fragment, Reading
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20
-_LONGEST_ROW = 1 << 25
+_ROWS_AT_ONCE = 64
+# What a Parquet row costs beside its text, since billions of empty ones fit in a few bytes.
+_BYTES_PER_ROW = 32
 
 
 def read_csv(member: Member, reading: Reading) -> Iterator[Fragment]:
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_ROW))
+    csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
     chunks = without_crlf(decode(member.stream, member.name, reading), member.name, reading)
     lines = _lines(chunks, member.name)
     top = list(itertools.islice(lines, _HEADER_WITHIN))
     if not "".join(top).strip():
         reading.tally.skip("empty files", member.name)
         return
-    start, delimiter, names = _header(top, member, reading)
+    try:
+        start, delimiter, names = _header(top, member, reading)
+    except csv.Error as error:
+        raise BrokenInput(member.name, f"its first lines are not valid CSV ({error}). Repair them.") from None
     for number, line in enumerate(top[:start], 1):
         if line.strip(_DELIMITERS + " \r\n"):
             reading.tally.skip("lines above a table's header", f"{member.name}, line {number}")
     column = names.index(reading.field(names) or "")
     # Spaces after the header's separators are a way of writing; otherwise they belong to the text.
     padded = f"{delimiter} " in top[start]
-    body = itertools.chain(top[start + 1 :], lines)
-    rows = csv.reader(body, delimiter=delimiter, skipinitialspace=padded, strict=True)
+    row_length = 0
+
+    def body() -> Iterator[str]:
+        nonlocal row_length
+        for line in itertools.chain(top[start + 1 :], lines):
+            row_length += len(line)  # With quotes, a row can go on for any number of lines.
+            if row_length > limits.ROW_CHARACTERS:
+                raise _too_long(where)
+            yield line
+
+    rows = csv.reader(body(), delimiter=delimiter, skipinitialspace=padded, strict=True)
     while True:
-        where = f"{member.name}, line {start + 2 + rows.line_num}"
+        where, row_length = f"{member.name}, line {start + 2 + rows.line_num}", 0
         try:
             row = next(rows, None)
         except csv.Error as error:
@@ -85,9 +101,16 @@ def _lines(chunks: Iterable[str], name: str) -> Iterator[str]:
         if "\n" in chunk or "\r" in chunk:
             *whole, rest = io.StringIO(rest, newline="").readlines()
             yield from whole
-        if len(rest) > _LONGEST_ROW:
-            raise BrokenInput(name, f"a line is longer than {_LONGEST_ROW:,} characters. Use .txt or .jsonl.")
+        if len(rest) > limits.ROW_CHARACTERS:
+            raise _too_long(name)
     yield from io.StringIO(rest, newline="")
+
+
+def _too_long(where: str) -> BrokenInput:
+    return BrokenInput(
+        where,
+        f"a row has over {limits.ROW_CHARACTERS:,} characters. Check its quotes, or use .txt or .jsonl.",
+    )
 
 
 def read_parquet(member: Member, reading: Reading) -> Iterator[Fragment]:
@@ -98,16 +121,33 @@ def read_parquet(member: Member, reading: Reading) -> Iterator[Fragment]:
         raise InputError(
             f"{member.name}: Parquet needs pyarrow. Run: pip install 'gpt-mesh[parquet]'"
         ) from None
-    with seekable(member.stream) as file:
+    with member.budget.seekable(member.stream) as file:
         try:
             # A buffer keeps it from loading a row group whole, which may be gigabytes.
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             key = reading.field(table.schema_arrow.names)
             if key is None:
                 raise reading.no_field(member.name, "column", table.schema_arrow.names)
-            batches = table.iter_batches(batch_size=64, columns=[key], use_threads=False)
-            values = (value for batch in batches for value in batch.column(0).to_pylist())
-            for row, value in enumerate(values, 1):
-                yield from reading.document(value, f"{member.name}, row {row}")
+            # Each row may repeat a value as large as all that its group stores.
+            largest = _largest_chunk(table.metadata, key)
+            member.budget.check_bytes(largest)
+            count = min(_ROWS_AT_ONCE, member.budget.most_bytes // largest)
+            row = 0
+            for batch in table.iter_batches(batch_size=count, columns=[key], use_threads=False):
+                member.budget.add_bytes(batch.nbytes + _BYTES_PER_ROW * batch.num_rows)
+                for value in batch.column(0).to_pylist():
+                    row += 1
+                    yield from reading.document(value, f"{member.name}, row {row}")
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
             raise BrokenInput(member.name, f"is not valid Parquet ({error}). Download it again.") from None
+
+
+def _largest_chunk(metadata: Any, key: str) -> int:
+    """The most bytes that the column unpacks to in any one group of rows."""
+    columns = [
+        index
+        for index in range(metadata.num_columns)
+        if f"{metadata.schema.column(index).path}.".startswith(f"{key}.")
+    ]
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    return max([1, *(group.column(index).total_uncompressed_size for group in groups for index in columns)])

@@ -44,6 +44,8 @@ def _prepared(spec: str) -> tuple[Any, str]:
     split = split or "train"
     if re.match(r"\w+:[^\d*]", name):  # TFDS would ask its bucket about the namespace.
         raise InputError(f"{spec}: community datasets are not supported. Tokenize the dataset's own files.")
+    if "data_dir=" in name:  # TFDS writes there, and imports the modules that the files there name.
+        raise InputError(f"{spec}: a dataset's name may not choose its folder. Set TFDS_DATA_DIR instead.")
     tfds = _tfds()
     try:
         builder = tfds.builder(name, try_gcs=False)

@@ -1,16 +1,18 @@
 """Text to ids and back."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tokenizers
 
 from gpt_mesh import files
+from gpt_mesh.config import limits
 from gpt_mesh.errors import InputError
 from gpt_mesh.text.word_memo import WordMemo
 
@@ -34,6 +36,11 @@ class Tokenizer:
         self.name = name
         self.eos_id = next(id_ for id_, token in self.special_tokens.items() if token == eos_token)
         self.n_vocab: int = max(backend.get_vocab().values()) + 1
+        if self.n_vocab > limits.VOCABULARY:  # Saving it would go through every id below that one.
+            raise InputError(
+                f"tokenizer: {name} has the id {self.n_vocab - 1:,}, and the limit is {limits.VOCABULARY:,} ids. "
+                "Number its tokens from 0."
+            )
         self.ids_are_bytes = self.n_vocab == 257 and self._rules == _rules(_bytes_backend())
 
     def __repr__(self) -> str:
@@ -52,13 +59,15 @@ class Tokenizer:
             ) from None
         if self.ids_are_bytes:
             return list(content)
-        return self._backend.encode(text, add_special_tokens=False).ids
+        with self._encoding():
+            return self._backend.encode(text, add_special_tokens=False).ids
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         """The ids of each text, as arrays."""
         if self.ids_are_bytes:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        with self._encoding():
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.fromiter(encoding.ids, np.uint32, len(encoding)) for encoding in encodings]
 
     def corpus_encoder(self, memo_bytes: int) -> BatchEncoder:
@@ -72,7 +81,7 @@ class Tokenizer:
             and all(added.special for added in backend.get_added_tokens_decoder().values())
         )
         if splits_like_gpt2 and not self.ids_are_bytes:
-            return WordMemo(backend, memo_bytes).encode_batch
+            return self._encoding()(WordMemo(backend, memo_bytes).encode_batch)
         return self.encode_batch
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -134,9 +143,26 @@ class Tokenizer:
         """The content of `tokenizer.json`."""
         return self._backend.to_str()
 
+    def _encoding(self) -> Any:
+        """A context, or a decorator."""
+        return as_input_error(f"tokenizer: {self.name} cannot encode this text", "Use another tokenizer.")
+
     @functools.cached_property
     def _rules(self) -> dict[str, Any]:
         return _rules(self._backend)
+
+
+@contextlib.contextmanager
+def as_input_error(problem: str, fix: str) -> Iterator[None]:
+    """`tokenizers` raises plain `Exception`, and for some faults a panic, which is not even that."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise InputError(f"{problem} ({error!s:.200}). {fix}") from None
 
 
 def byte_level(model: tokenizers.models.Model) -> tokenizers.Tokenizer:

@@ -3,17 +3,18 @@
 import contextlib
 import functools
 import json
-import logging
 import os
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tokenizers
 
 from gpt_mesh import files
+from gpt_mesh.config import limits
+from gpt_mesh.config.reading import check_depth
 from gpt_mesh.errors import InputError
-from gpt_mesh.text.tokenizer import END_OF_TEXT, Tokenizer, byte_level, bytes_tokenizer
+from gpt_mesh.text import hub
+from gpt_mesh.text.tokenizer import END_OF_TEXT, Tokenizer, as_input_error, byte_level, bytes_tokenizer
 
 # A file's content by its name, or None where the folder or repository has no such file.
 _Fetch = Callable[[str], bytes | None]
@@ -31,16 +32,16 @@ def load_tokenizer(spec: str) -> Tokenizer:
     spec = str(spec)
     if spec == "bytes":
         return bytes_tokenizer()
-    if spec.removeprefix("hf:") in ("gpt2", _GPT2_REPOSITORY):
+    if spec.removeprefix(hub.PREFIX) in ("gpt2", _GPT2_REPOSITORY):
         return _gpt2()
-    if spec.startswith("hf:"):
-        return _from_hub(spec.removeprefix("hf:"))
+    if spec.startswith(hub.PREFIX):
+        return _from_hub(spec.removeprefix(hub.PREFIX))
     path = os.path.expanduser(spec)
     if files.is_dir(path):
         return _assemble(spec, _folder(path))
     if files.exists(path):
         return _from_file(path)
-    if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", spec) and not spec.lower().endswith(".json"):
+    if hub.is_name(spec) and not spec.lower().endswith(".json"):
         return _from_hub(spec)
     raise InputError(f'tokenizer: "{spec}" does not exist. {_FORMS}')
 
@@ -67,16 +68,11 @@ def _from_hub(name: str) -> Tokenizer:
 
 
 def _hub_file(repository: str, name: str) -> bytes | None:
-    import huggingface_hub
-
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        # The cached copy comes first: it is quick, works offline, and keeps a run's ids from changing.
-        path = huggingface_hub.try_to_load_from_cache(repository, name)
-        path = path or huggingface_hub.hf_hub_download(repository, name)
-    except Exception:  # Each version of the client raises its own HTTP library's errors.
+        path = hub.download(repository, name)
+    except OSError:
         return None
-    return files.read_bytes(path) if isinstance(path, str) else None
+    return None if path is None else files.read_limited(path, limits.TOKENIZER_BYTES)
 
 
 def _folder(folder: str) -> _Fetch:
@@ -88,7 +84,7 @@ def _folder(folder: str) -> _Fetch:
         matches = [name] if name in names else prefixed
         if len(matches) > 1:
             raise InputError(f"tokenizer: {folder} holds {' and '.join(matches)}. Name one of them.")
-        return files.read_bytes(files.join(folder, matches[0])) if matches else None
+        return files.read_limited(files.join(folder, matches[0]), limits.TOKENIZER_BYTES) if matches else None
 
     return fetch
 
@@ -100,29 +96,33 @@ def _from_file(path: str) -> Tokenizer:
         return _assemble(path, lambda wanted: None if wanted == "tokenizer.json" else beside(wanted))
     if name == "tokenizer.json":
         return _assemble(path, beside)
-    return _assemble(path, {"tokenizer.json": files.read_bytes(path)}.get)
+    content = files.read_limited(path, limits.TOKENIZER_BYTES, may_be_pipe=True)
+    return _assemble(path, {"tokenizer.json": content}.get)
 
 
 def _assemble(name: str, fetch: _Fetch) -> Tokenizer:
     settings = _json(name, fetch, "tokenizer_config.json")
     backend = _backend(name, fetch)
-    if isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel) and isinstance(
-        settings.get("add_prefix_space"), bool
-    ):
-        backend.pre_tokenizer.add_prefix_space = settings["add_prefix_space"]
-    known = backend.get_added_tokens_decoder()
-    for id_, token in sorted(
-        (int(key), value) for key, value in settings.get("added_tokens_decoder", {}).items()
-    ):
-        if id_ not in known:
-            backend.add_tokens([tokenizers.AddedToken(**token)])
-    eos_token = next((token for token in _eos_candidates(name, fetch, settings, backend) if token), None)
+    with _reading(name, "tokenizer_config.json"):
+        _apply(settings, backend)
+        eos_token = next(filter(None, _eos_candidates(name, fetch, settings, backend)), None)
     if eos_token is None:
         raise InputError(
             f'tokenizer: {name} has no end-of-text token. Add "{END_OF_TEXT}" to it, or name one as '
             '"eos_token" in a tokenizer_config.json beside its tokenizer.json.'
         )
-    return Tokenizer(backend, settings.get("source_name", name), eos_token)
+    shown = settings.get("source_name")
+    with _reading(name, "tokenizer"):
+        return Tokenizer(backend, shown if isinstance(shown, str) else name, eos_token)
+
+
+def _apply(settings: dict[str, Any], backend: tokenizers.Tokenizer) -> None:
+    splitter, prefix_space = backend.pre_tokenizer, settings.get("add_prefix_space")
+    if isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel) and isinstance(prefix_space, bool):
+        splitter.add_prefix_space = prefix_space
+    known = backend.get_added_tokens_decoder()
+    added = {int(key): token for key, token in settings.get("added_tokens_decoder", {}).items()}
+    backend.add_tokens([tokenizers.AddedToken(**added[id_]) for id_ in sorted(added) if id_ not in known])
 
 
 def _backend(name: str, fetch: _Fetch) -> tokenizers.Tokenizer:
@@ -162,12 +162,10 @@ def _eos_candidates(
 def _json(name: str, fetch: _Fetch, file: str) -> dict[str, Any]:
     content = fetch(file)
     with _reading(name, file):
-        return {} if content is None else dict(json.loads(content))
+        values = {} if content is None else dict(json.loads(content))
+        check_depth(values)
+        return values
 
 
-@contextlib.contextmanager
-def _reading(name: str, file: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # `tokenizers` raises plain Exception.
-        raise InputError(f"tokenizer: {name} is not a valid {file} ({error}). {_FORMS}") from None
+def _reading(name: str, file: str) -> contextlib.AbstractContextManager[None]:
+    return as_input_error(f"tokenizer: {name} is not a valid {file}", _FORMS)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import tokenizers
 
+from gpt_mesh.config import limits
 from gpt_mesh.errors import InputError
 from gpt_mesh.text.documents import Documents
 from gpt_mesh.text.inputs import Input
@@ -15,15 +16,14 @@ from gpt_mesh.text.tokenizer import END_OF_TEXT, Tokenizer, byte_level, bytes_to
 # In gpt-neo's order, which makes them ids 0 and 1.
 _SPECIAL_TOKENS = [END_OF_TEXT, "<|padding|>"]
 _SMALLEST = 256 + len(_SPECIAL_TOKENS)
-_LARGEST = 1 << 24
 
 
 def train_tokenizer(inputs: Sequence[Input], vocab_size: int, reading: Reading, name: str) -> Tokenizer:
     """Learns from all of the text. Nothing is normalized, so any text decodes to itself."""
-    if not _SMALLEST <= vocab_size <= _LARGEST:
+    if not _SMALLEST <= vocab_size <= limits.VOCABULARY:
         raise InputError(
             f"--vocab-size: {vocab_size} is out of range. Use {_SMALLEST} (the 256 bytes and two special "
-            f"tokens) to {_LARGEST}."
+            f"tokens) to {limits.VOCABULARY}."
         )
     backend = byte_level(tokenizers.models.BPE())
     trainer = tokenizers.trainers.BpeTrainer(

@@ -1,43 +1,22 @@
-import bz2
 import gzip
 import io
 import json
-import lzma
 import random
 import sys
-import tarfile
-import zipfile
 
-import pyarrow
-import pyarrow.parquet
 import pytest
-import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from text.corpus_files import COMPRESSORS, parquet, read, tar, zipped
 
 from gpt_mesh import files
 from gpt_mesh.errors import InputError
 from gpt_mesh.text import decoding, json_documents
 from gpt_mesh.text.cleaning import Cleaning
-from gpt_mesh.text.documents import Documents
-from gpt_mesh.text.inputs import find_inputs
-from gpt_mesh.text.reading import Reading, ReadOptions
 
 DOCUMENTS = ["Un café, “s'il vous plaît”.", 'Two\nlines; "quoted"']
 JSONL = "".join(json.dumps({"meta": {}, "text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)
 CSV = 'id,text\n1,"Un café, “s\'il vous plaît”."\n2,"Two\nlines; ""quoted"""\n'
-COMPRESSORS = {"gz": gzip.compress, "xz": lzma.compress, "bz2": bz2.compress, "zst": zstandard.compress}
-
-
-def read(*names, **options):
-    reading = Reading(ReadOptions(**options))
-    documents = [""]
-    for source in find_inputs([str(name) for name in names], reading.tally):
-        for text, ends_document in Documents(source, reading):
-            documents[-1] += text
-            if ends_document and documents[-1]:
-                documents.append("")
-    return documents[:-1], reading.tally
 
 
 @pytest.fixture
@@ -49,30 +28,6 @@ def saved(tmp_path):
         return path
 
     return save
-
-
-def tar(members):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for name, content in members.items():
-            entry = tarfile.TarInfo(name)
-            entry.size = len(content)
-            archive.addfile(entry, io.BytesIO(content))
-    return buffer.getvalue()
-
-
-def zipped(members):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
-    return buffer.getvalue()
-
-
-def parquet(**columns):
-    buffer = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.table(columns), buffer)
-    return buffer.getvalue()
 
 
 FORMATS = {

@@ -1,0 +1,27 @@
+"""Files on the Hugging Face hub."""
+
+import logging
+import re
+
+PREFIX = "hf:"
+
+
+def is_name(name: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None
+
+
+def download(repository: str, name: str) -> str | None:
+    """The file's local path, or None if the repository has no such file. Raises `OSError` with the reason."""
+    import huggingface_hub
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        # The cached copy comes first: it is quick, works offline, and keeps a run's ids and weights from changing.
+        path = huggingface_hub.try_to_load_from_cache(repository, name)
+        path = path or huggingface_hub.hf_hub_download(repository, name)
+    except Exception as error:  # Each version of the client raises its own HTTP library's errors.
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            return None
+        raise OSError(re.split(r"\n|\.\s", str(error.__cause__ or error).strip())[0][:100]) from None
+    return path if isinstance(path, str) else None
