@@ -12,6 +12,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+# TensorFlow imports these if it finds them, for parts of it that we never use. They cost seconds and 250 MB.
+_UNUSED = ("keras.src.optimizers", "jax", "pandas", "scipy", "h5py")
+_owns_process = False
+
+
+def own_process() -> None:
+    """Promises that nobody else's code uses TensorFlow in this process."""
+    global _owns_process
+    _owns_process = True
+
 
 @functools.cache
 def cpu_flags() -> frozenset[str]:
@@ -66,6 +76,21 @@ def paused_collector() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Makes the import of TensorFlow, or of a library on top of it, as light as this process allows."""
+    hidden: dict[str, Any] = {name: None for name in _UNUSED if _owns_process and name not in sys.modules}
+    sys.modules.update(hidden)
+    try:
+        with paused_collector():
+            yield
+            if _owns_process:
+                gc.freeze()
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
 @functools.cache
 def tensorflow() -> Any:
     """The `tensorflow` module. The first call takes seconds, so make it as late as possible."""
@@ -75,7 +100,7 @@ def tensorflow() -> Any:
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
         # The thread that starts a matmul takes a share of it, rather than sleeping until another has woken.
         os.environ.setdefault("TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD", "true")
-    with muted_stderr(), paused_collector():
+    with muted_stderr(), importing():
         import tensorflow as tf
     if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
         tf.get_logger().setLevel("ERROR")

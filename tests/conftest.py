@@ -23,7 +23,8 @@ if "TF_XLA_FLAGS" not in os.environ:  # Otherwise each virtual device compiles e
     )
 
 # Before any test touches TensorFlow, which fixes the number of virtual devices.
-import gpt_mesh.mesh.shim  # noqa: F401
+from gpt_mesh.mesh import forms
+from gpt_mesh.ops import attention_blocks
 
 
 @pytest.fixture(autouse=True)
@@ -31,3 +32,12 @@ def empty_folder(tmp_path, monkeypatch):
     """Each test starts as a new user does."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GPT_MESH_CACHE", str(tmp_path.with_name(tmp_path.name + "-cache")))
+
+
+@pytest.fixture
+def compiled_kernels(monkeypatch):
+    """Treats a test's small tensors as a real model's are treated."""
+    monkeypatch.setattr(forms, "PLAIN_ELEMENTS", 0)
+    attention_blocks._traced_once.cache_clear()
+    yield
+    attention_blocks._traced_once.cache_clear()

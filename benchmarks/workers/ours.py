@@ -5,7 +5,8 @@ from typing import Any
 
 from protocol import CASE, report, serve, wait_for_round
 
-from gpt_mesh import Config, Estimator, Hook
+import gpt_mesh
+from gpt_mesh import Config, Hook, runtime
 from gpt_mesh.planning.cores import dedicate_process
 
 
@@ -31,11 +32,11 @@ def train() -> None:
     endless = {"train_steps": 10**6, "steps_per_checkpoint": 0, "steps_per_sample": 0, "eval_steps": 0}
     config = Config.load(CASE.config, **endless | settings)
     dedicate_process(config)  # As `gpt-mesh train` does.
-    Estimator(config).train(hooks=[Rounds()])
+    gpt_mesh.Estimator(config).train(hooks=[Rounds()])
 
 
 def sample() -> None:
-    estimator = Estimator.load(f"hf:{CASE.model}", precision=CASE.precision)
+    estimator = gpt_mesh.Estimator.load(f"hf:{CASE.model}", precision=CASE.precision)
 
     def generate() -> None:
         results = estimator.predict([CASE.prompt] * CASE.batch, max_new_tokens=CASE.new_tokens, temperature=0)
@@ -63,4 +64,5 @@ def matmul() -> None:
     serve(lambda: chain(x, up, down).numpy(), repeats * 4 * rows * 768 * 3072)
 
 
+runtime.own_process()  # As the `gpt-mesh` command does.
 {"train": train, "sample": sample, "matmul": matmul}[CASE.task]()

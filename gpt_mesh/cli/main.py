@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from gpt_mesh import runtime
 from gpt_mesh.cli import data, evaluate, export, inspect, plan, sample, train
 from gpt_mesh.errors import InputError, RunError
 
@@ -37,6 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def guarded(action: Callable[[], None]) -> int:
     """The exit status: 0 done, 2 bad input, 1 anything else."""
+    runtime.own_process()
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # A sample may hold what the terminal cannot show.
     try:

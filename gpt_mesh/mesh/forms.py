@@ -17,6 +17,9 @@ class Form(enum.Enum):
     NOTHING = "plug-in"  # A plug-in device need not have XLA.
 
 
+# Up to this many elements, a few plain ops are quicker than starting one compiled kernel.
+PLAIN_ELEMENTS = 1 << 14
+
 _form = contextvars.ContextVar("form", default=Form.KERNELS)
 
 
@@ -41,15 +44,24 @@ def compiled(enabled: bool) -> contextlib.AbstractContextManager:
     return contextlib.nullcontext()
 
 
-def fused(function: Callable[..., Any]) -> Callable[..., Any]:
+def fused(function: Callable[..., Any], always: bool = False) -> Callable[..., Any]:
     """Makes a function without matmuls or collectives one kernel, traced and compiled once per shape."""
-    kernel = tf.function(function, jit_compile=True, autograph=False)
+    kernel, plain = (tf.function(function, jit_compile=jit, autograph=False) for jit in (True, False))
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (kernel if current_form() is Form.KERNELS else function)(*args, **kwargs)
+        if current_form() is not Form.KERNELS:
+            return function(*args, **kwargs)
+        sizes = [x.shape.num_elements() for x in tf.nest.flatten((args, kwargs)) if tf.is_tensor(x)]
+        is_small = all(size is not None and size <= PLAIN_ELEMENTS for size in sizes)
+        return (plain if is_small and not always else kernel)(*args, **kwargs)
 
     return call
+
+
+def always_fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that loops, or whose last bits must not depend on the size of a slice."""
+    return fused(function, always=True)
 
 
 def loop(condition: Callable[..., Any], body: Callable[..., Any], state: Any) -> Any:

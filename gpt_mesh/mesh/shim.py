@@ -24,7 +24,8 @@ if not hasattr(tf1, "estimator"):
 if not hasattr(private_ops, "register_tensor_conversion_function"):
     private_ops.register_tensor_conversion_function = tf.register_tensor_conversion_function
 
-import mesh_tensorflow as mtf  # noqa: E402
+with runtime.importing():
+    import mesh_tensorflow as mtf
 
 __all__ = ["mtf", "tf", "xla_ops"]
 

@@ -45,7 +45,8 @@ def blocks_of(options: Options, queries: int, keys: int, slots: int, skips: bool
 
 def forward(options: Options, blocks: Blocks, *operands: Any) -> list[tf.Tensor]:
     """From q, k, v and their coordinates, the output and each query's log-sum-exp."""
-    return _shared(_forward, options, blocks)(*operands)
+    reads_cache = not options.in_order and blocks[-1][1] == 1 and current_form() is Form.KERNELS
+    return _shared(_forward_one if reads_cache else _forward, options, blocks)(*operands)
 
 
 def backward(options: Options, blocks: Blocks, *operands: Any) -> list[tf.Tensor]:
@@ -74,6 +75,18 @@ def _forward(options: Options, blocks: Blocks, q: tf.Tensor, k: tf.Tensor, v: tf
             outs.append(_ungrouped(tf.matmul(weights, _cut(v, 2, first, last)), q.shape[2]))
             log_sums.append(log_sum)
     return tf.concat(outs, 3), tf.concat(log_sums, 3)
+
+
+def _forward_one(options: Options, _: Blocks, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, where: dict) -> Any:
+    """For one query a row. Reading the cache is most of the work, so its unused end is left out."""
+    length = k.shape[2]
+    used = (
+        tf.reduce_max(tf.where(where["keys"] <= tf.reduce_max(where["positions"]), tf.range(length), 0)) + 1
+    )
+    scores = tf.matmul(_queries(q, 0, 1), k[:, :, :used], transpose_b=True)
+    scores = tf.pad(scores, [(0, 0), (0, 0), (0, 0), (0, length - used)])
+    weights, log_sum = _softmax(tf.ensure_shape(scores, [*q.shape[:3], length]), where, options)
+    return tf.reshape(tf.matmul(weights[..., :used], v[:, :, :used]), q.shape), log_sum
 
 
 def _backward(

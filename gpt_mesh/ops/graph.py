@@ -1,6 +1,6 @@
 """A Mesh TensorFlow graph that is built once from names and sizes, then lowered for a device."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -34,13 +34,19 @@ class Weights(Protocol):
 
 
 class Graph:
-    def __init__(self, multiples: Mapping[str, int] | None = None, reread_weights: bool = False) -> None:
-        """`multiples` pads dimensions by name. With `reread_weights`, none is kept for the backward pass."""
+    def __init__(
+        self, multiples: Mapping[str, int] | None = None, reread_weights: bool = False, is_lean: bool = False
+    ) -> None:
+        """`multiples` pads dimensions by name.
+
+        For the backward pass, `reread_weights` keeps no weight, and `is_lean` no result of a norm or an activation.
+        """
         self.mesh = mtf.Mesh(mtf.Graph(), "mesh")
-        self.mesh.reread_weights = reread_weights
+        self.mesh.reread_weights, self.mesh.is_lean = reread_weights, is_lean
         self.parameters: dict[str, Parameter] = {}
         self._multiples = multiples or {}
         self._unpadded: dict[str, int] = {}
+        self.flipped: Container[str] = ()  # Matrices that are fed under their names, transposed.
         # Every read takes this input, so that `mtf.gradients` visits them all.
         self.anchor = _Source(self.mesh, ([], tf.float32), lambda run: tf.zeros([])).outputs[0]
 
@@ -71,6 +77,8 @@ class Graph:
     def parameter(
         self, name: str, dims: Sequence[mtf.Dimension], dtype: tf.DType, mean: float, std: float, rows: int
     ) -> mtf.Tensor:
+        if name in self.flipped:
+            return self.input(name, [*dims[rows:], *dims[:rows]], dtype)
         shape = tuple(self._unpadded.get(dim.name, dim.size) for dim in dims)
         parameter = self.parameters.setdefault(name, Parameter(name, tuple(dims), shape, mean, std, rows))
         return Read(self.anchor, parameter, dtype).outputs[0]

@@ -78,12 +78,21 @@ def kernel(
     return _Kernel(signature, leaves, dims, inline).outputs[0]
 
 
+def redone(x: mtf.Tensor) -> mtf.Tensor:
+    """`x`, or in a lean graph the same computed again, from inputs that the backward pass holds anyway."""
+    return x.operation.again if x.mesh.is_lean and isinstance(x.operation, _Kernel) else x
+
+
 class _Kernel(Operation):
     def __init__(
         self, signature: _Signature, inputs: list[mtf.Tensor], dims: list[mtf.Dimension], inline: bool
     ) -> None:
         super().__init__(inputs, [(dims, signature.dtype)])
         self.signature, self.inline = signature, inline
+
+    @functools.cached_property
+    def again(self) -> mtf.Tensor:
+        return _Kernel(self.signature, self.inputs, self.outputs[0].shape.dims, inline=False).outputs[0]
 
     def row_axes(self, layout: Layout) -> Axes:
         return layout.axes_of(self.outputs[0].shape[-1].name) if self.signature.row_size else ()

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 
 from gpt_mesh.config.layout import Layout
 from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.forms import Form, current_form
 from gpt_mesh.mesh.shim import mtf, tf
-from gpt_mesh.ops.graph import for_backward
+from gpt_mesh.ops.graph import Graph, Parameter, Read, for_backward
+from gpt_mesh.ops.kernel import redone
 from gpt_mesh.ops.operation import Cost, Operation, slice_size, spec_of
+
+FEW_ROWS = 32
 
 
 def matmul(a: mtf.Tensor, b: mtf.Tensor) -> mtf.Tensor:
@@ -18,6 +22,19 @@ def matmul(a: mtf.Tensor, b: mtf.Tensor) -> mtf.Tensor:
 def embed(table: mtf.Tensor, ids: mtf.Tensor) -> mtf.Tensor:
     """Rows of `table`, by a real gather."""
     return _Lookup(table, ids).outputs[0]
+
+
+def factors(graph: Graph) -> list[Parameter]:
+    """The parameters that `matmul` multiplies by."""
+    seconds = (op.inputs[1].operation for op in graph.mesh.graph.operations if isinstance(op, _Matmul))
+    return list(dict.fromkeys(op.parameter for op in seconds if isinstance(op, Read)))
+
+
+def times_transposed(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """oneDNN repacks its second factor. With few rows that is much of the work, so the small one goes second."""
+    if current_form() is Form.KERNELS and a.shape[0] <= FEW_ROWS:
+        return tf.transpose(tf.matmul(b, tf.transpose(a)))
+    return tf.matmul(a, b, transpose_b=True)
 
 
 class _Matmul(Operation):
@@ -33,7 +50,7 @@ class _Matmul(Operation):
         a, b = (
             tf.reshape(x, [inner, -1] if lead else [-1, inner]) for x, lead in zip(slices, leads, strict=True)
         )
-        product = tf.matmul(a, b, transpose_a=leads[0], transpose_b=not leads[1])
+        product = tf.matmul(a, b, leads[0], not leads[1]) if any(leads) else times_transposed(a, b)
         return [tf.reshape(product, _slice_shape(device.layout, self.outputs[0].shape.dims))]
 
     def cost(self, layout: Layout) -> Cost:
@@ -41,7 +58,7 @@ class _Matmul(Operation):
 
     def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor]:
         x, weight = self.inputs
-        return [matmul(grad_ys[0], for_backward(weight)), matmul(x, grad_ys[0])]
+        return [matmul(grad_ys[0], for_backward(weight)), matmul(redone(x), grad_ys[0])]
 
 
 class _Lookup(Operation):

@@ -118,7 +118,9 @@ class _CrossEntropy(Operation):
             return scores
         d_raw = _gradient(raw, bias, real, targets, log_sum, weights, self._z_loss)
         d_bias = [] if bias is None else [_column_sum(d_raw)]
-        return [*scores, tf.matmul(d_raw, table), tf.matmul(d_raw, x, transpose_a=True), *d_bias]
+        dx = tf.matmul(d_raw, table)
+        with tf.control_dependencies([dx]):  # By then the logits are freed, and this can have their memory.
+            return [*scores, dx, tf.matmul(d_raw, x, transpose_a=True), *d_bias]
 
     def cost(self, layout: Layout) -> Cost:
         tokens, size = slice_size(layout, self.inputs[0].shape.dims), self._head.hidden.dtype.size

@@ -10,7 +10,7 @@ from gpt_mesh import ops
 from gpt_mesh.config import ModelSettings
 from gpt_mesh.config.layout import Layout
 from gpt_mesh.mesh.device import Device
-from gpt_mesh.mesh.forms import fused
+from gpt_mesh.mesh.forms import always_fused
 from gpt_mesh.mesh.programs import Mesh
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.model import parameters_of
@@ -107,7 +107,7 @@ def document_starts(ids: np.ndarray, eos_id: int) -> np.ndarray:
     return np.maximum.accumulate(np.where(ids == eos_id, np.arange(ids.shape[1], dtype=np.int32), 0), axis=1)
 
 
-@fused
+@always_fused
 def _normal(
     key: tf.Tensor, std: tf.Tensor, coordinates: list[tf.Tensor], shape: tuple[int, ...]
 ) -> tf.Tensor:

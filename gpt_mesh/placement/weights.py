@@ -6,7 +6,7 @@ from typing import Any
 from gpt_mesh import ops
 from gpt_mesh.config.layout import Axes
 from gpt_mesh.mesh.device import Device
-from gpt_mesh.mesh.forms import opaque
+from gpt_mesh.mesh.forms import Form, current_form, opaque
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.ops.elementwise import accumulate
 from gpt_mesh.placement.storage import Storage
@@ -23,6 +23,7 @@ class DeviceWeights:
         """`gradients` are the totals of earlier micro-batches."""
         self._device, self._storage, self._slices = device, storage, slices
         self.gradients = dict(gradients or {})
+        self._deposited: set[str] = set()
 
     def read(self, parameter: ops.Parameter, dtype: tf.DType) -> tf.Tensor:
         value = tf.cast(self._slices[parameter.name].read_value(), dtype)
@@ -46,13 +47,19 @@ class DeviceWeights:
             copies = device.layout.count(axis for axis in deferred if axis not in unsummed)
             gradient = gradient if copies == 1 else tf.cast(gradient, tf.float32) / copies
         if isinstance(gradient, tf.IndexedSlices):
-            gradient = tf.tensor_scatter_nd_add(
-                tf.cast(total, tf.float32), gradient.indices[:, None], gradient.values
-            )
+            gradient = self._with_rows(parameter.name, gradient)
         elif total is not None:
             gradient = accumulate(total, gradient)
         self.gradients[parameter.name] = gradient
+        self._deposited.add(parameter.name)
         return gradient
+
+    def _with_rows(self, name: str, rows: tf.IndexedSlices) -> tf.Tensor:
+        total = tf.cast(self.gradients[name], tf.float32)
+        # A CPU's scatter copies the table. A total from before this micro-batch may be a constant, so it must.
+        if current_form() is Form.KERNELS and name in self._deposited:
+            return tf.raw_ops.InplaceAdd(x=total, i=rows.indices, v=rows.values)
+        return tf.tensor_scatter_nd_add(total, rows.indices[:, None], rows.values)
 
     def summed_gradients(self, parameters: Mapping[str, ops.Parameter]) -> dict[str, tf.Tensor]:
         """The totals over all devices, sharded like the optimizer's state."""

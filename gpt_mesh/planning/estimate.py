@@ -42,7 +42,7 @@ def estimate(
     config: Config, layout: Layout, batching: Batching, precision: str, hardware: Hardware
 ) -> Estimate:
     storage = Storage(layout, config.mesh.shard_state)
-    training = TrainingGraph(config, storage, batching.micro_batch, precision)
+    training = TrainingGraph(config, storage, batching, precision)
     parameters = training.graph.parameters.values()
     operations = training.graph.needed([training.losses])
     walk = _Walk(storage, operations, accumulates=batching.count > 1 and not batching.side_by_side)

@@ -1,7 +1,7 @@
 """Choosing the layout and the micro-batch, and what to change when a run does not fit."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpt_mesh.config import Config
@@ -17,6 +17,8 @@ from gpt_mesh.step.graph import Batching
 _ENOUGH_TOKENS = {"CPU": 4096}
 _ENOUGH_ON_ACCELERATORS = 65536
 _MOST_TRIED = 4
+# With a residual stream this large, a CPU hardly notices a second run of each norm and activation.
+LEAN_ELEMENTS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,9 @@ def _batched(config: Config, hardware: Hardware, layout: Layout) -> Plan:
         batching = Batching.of(config.batch_size, layout.parts("batch"), most)
         if hardware.kind == "CPU" and layout.size == batching.count == 1 and (count := lanes(config)) > 1:
             batching = Batching(config.batch_size // count, count, side_by_side=True)
+        if hardware.kind == "CPU" and not config.mesh.recompute_grad:
+            residual = batching.micro_batch * config.model.n_ctx * config.model.n_embd
+            batching = replace(batching, is_lean=residual >= LEAN_ELEMENTS)
         plan = Plan(
             config,
             hardware,

@@ -2,6 +2,7 @@
 
 from gpt_mesh import ops
 from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.forms import Form, current_form
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.ops.operation import Operation, spec_of
 
@@ -41,8 +42,12 @@ class _Write(Operation):
     def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
         earlier, new, positions = slices
         rows, heads, length, features = earlier.shape
-        index = tf.reshape(tf.range(rows * heads) * length, [rows, heads]) + positions
-        flat = tf.tensor_scatter_nd_update(
-            tf.reshape(earlier, [-1, features]), tf.reshape(index, [-1, 1]), tf.reshape(new, [-1, features])
-        )
+        index = tf.reshape(tf.reshape(tf.range(rows * heads) * length, [rows, heads]) + positions, [-1])
+        flat, new = tf.reshape(earlier, [-1, features]), tf.reshape(new, [-1, features])
+        if (
+            current_form() is Form.KERNELS
+        ):  # A CPU's scatter would copy the whole cache, which nothing else reads.
+            flat = tf.raw_ops.InplaceUpdate(x=flat, i=index, v=new)
+        else:
+            flat = tf.tensor_scatter_nd_update(flat, index[:, None], new)
         return [tf.reshape(flat, earlier.shape)]

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpt_mesh.mesh.forms import fused
+from gpt_mesh.mesh.forms import always_fused
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.ops import random
 from gpt_mesh.sampling.options import Options
@@ -103,14 +103,14 @@ def _bisect(mass: Callable, target: tf.Tensor | float, low: tf.Tensor, high: tf.
     return tf.while_loop(lambda *_: True, halve, (low, high), maximum_iterations=32)[0]
 
 
-@fused
+@always_fused
 def _nucleus(logits: tf.Tensor, top_p: tf.Tensor) -> tf.Tensor:
     probabilities, top = tf.nn.softmax(logits), tf.reduce_max(logits, 1, keepdims=True)
     least = _bisect(lambda limit: tf.where(logits >= limit, probabilities, 0.0), top_p, top - 64, top + 1)
     return tf.where(logits >= least, logits, _NEVER)
 
 
-@fused
+@always_fused
 def _entmax(logits: tf.Tensor) -> tf.Tensor:
     """Log-probabilities (Peters, Niculae and Martins, 2019) of logits whose largest is 0."""
     scaled, power = logits * (_ENTMAX_ALPHA - 1), 1 / (_ENTMAX_ALPHA - 1)
@@ -119,7 +119,7 @@ def _entmax(logits: tf.Tensor) -> tf.Tensor:
     return tf.where(above > 0, power * tf.math.log(tf.maximum(above, 1e-30)), _NEVER)
 
 
-@fused
+@always_fused
 def _draw(logits: tf.Tensor, keys: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
     """The Gumbel trick: rounding in one token's logit cannot shift the others' chances, as in a running sum."""
     noise = random.uniform(

@@ -9,8 +9,9 @@ from gpt_mesh.config.layout import Axes
 from gpt_mesh.mesh import forms
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.shim import mtf, tf
-from gpt_mesh.model import Tokens, gpt
+from gpt_mesh.model import Tokens, gpt, parameters_of
 from gpt_mesh.ops.graph import Read
+from gpt_mesh.ops.linear import factors, times_transposed
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.sampling.cache import EmptyCache, FedCache
 from gpt_mesh.sampling.choose import FedRule, Rule
@@ -52,6 +53,7 @@ class Decoder:
         """Draws `steps` more tokens. The cache must have room for them in every row that still matters."""
         rows = inputs["state"]["token"].shape[0]
         graph, tokens = self._graph(device, rows, 1)
+        graph.flipped = flipped = inputs.get("flipped", {})
         cache = FedCache(graph, tokens.positions, self.cache_length)
         head, _ = gpt(graph, self.model.settings, tokens, self.model.dtype, cache=cache)
         outputs = [*cache.tensors.values(), *head.tensors]
@@ -60,7 +62,7 @@ class Decoder:
         def body(step: tf.Tensor, drawn: tf.Tensor, state: dict) -> tuple:
             positions = tf.minimum(state["lengths"], self.cache_length - 1)
             feeds = {"ids": state["token"][:, None], "positions": positions[:, None], **state["cache"]}
-            results = graph.lower(device, feeds, weights, outputs)
+            results = graph.lower(device, feeds | flipped, weights, outputs)
             hidden, *head_weights = results[len(cache.tensors) :]
             state = state | {
                 "cache": dict(zip(cache.tensors, results, strict=False)),
@@ -85,7 +87,7 @@ class Decoder:
     def _drawn(
         self, device: Device, state: dict, hidden: tf.Tensor, table: tf.Tensor, bias: tf.Tensor | None = None
     ) -> dict:
-        logits = device.sum(tf.matmul(hidden, table, transpose_b=True), device.layout.axes_of("embd"))
+        logits = device.sum(times_transposed(hidden, table), device.layout.axes_of("embd"))
         logits = logits if bias is None else tf.cast(logits, tf.float32) + bias
         logits = device.gather(logits, device.layout.axes_of("vocab"), 1)[:, : self.n_tokens]
         token = self.rule.choose(state["numbers"], logits, state["seen"], state["keys"], state["totals"])
@@ -95,6 +97,18 @@ class Decoder:
             else state["seen"]
         )
         return state | {"token": token, "seen": seen, "totals": state["totals"] + 1}
+
+
+def flip(model: PlacedModel, device: Device, slices: Mapping[str, Any], _: Any) -> dict[str, tf.Tensor]:
+    """A program that transposes the layers' matrices for `extend`: with few rows, a CPU reads them faster so."""
+    graph, reader, flipped = model.graph(), model.reader(device, slices), {}
+    parameters_of(model.settings, graph)
+    for parameter in factors(graph):
+        if not model.storage.is_gathered(parameter):
+            value, rows = reader.read(parameter, model.dtype), parameter.rows
+            matrix = tf.transpose(tf.reshape(value, [value.shape[:rows].num_elements(), -1]))
+            flipped[parameter.name] = tf.reshape(matrix, [*value.shape[rows:], *value.shape[:rows]])
+    return flipped
 
 
 class _ReadOnce:

@@ -1,21 +1,25 @@
 """The host's side of sampling: batching prompts, calling the decoder, and going on past the context."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from gpt_mesh.mesh.forms import Form
 from gpt_mesh.mesh.programs import Program
+from gpt_mesh.ops.linear import FEW_ROWS
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.placement.model import padded_length
 from gpt_mesh.sampling.choose import Rule, key_of, numbers_of
-from gpt_mesh.sampling.decoder import STEPS_PER_CALL, Decoder
+from gpt_mesh.sampling.decoder import STEPS_PER_CALL, Decoder, flip
 from gpt_mesh.sampling.options import Options
 from gpt_mesh.sampling.prompts import Prompts
 from gpt_mesh.sampling.sample import Sample
 from gpt_mesh.text.progress import note
 
 _STREAMED_STEPS = 4
+_SHORT_PROMPT = 16  # Most prompts are, and padding one to 64 tokens costs a large model several steps.
 
 # Gets a sample's index in the results, and its next piece of text.
 Listener = Callable[[int, str], None]
@@ -28,6 +32,7 @@ class Sampler:
         self._model, self._prompts, self._batch_size = model, prompts, batch_size
         self._n_tokens = min(prompts.tokenizer.n_vocab, model.settings.vocab_size)
         self._programs: dict[tuple, Program] = {}
+        self._flip = model.mesh.program(functools.partial(flip, model), model.weights)
 
     def generate(
         self, prompts: Sequence[str], options: Options, listener: Listener | None = None
@@ -63,6 +68,7 @@ class Sampler:
         decoder = Decoder(
             self._model, Rule.of(options, self._n_tokens), self._n_tokens, padded_length(longest, n_ctx)
         )
+        flipped = None
         # A text that outgrows the context is read afresh for each token, since all its positions move.
         while any(sample.remaining for sample in batch):
             inputs = self._start_inputs(batch, options, decoder, rows)
@@ -73,16 +79,30 @@ class Sampler:
                 steps = min(steps_per_call, room, max(sample.remaining for sample in active))
                 if steps <= 0:
                     break
-                inputs = [{"state": state, "steps": np.array(steps, np.int32)} for _, state in outputs]
+                flipped = flipped or self._flipped(rows)
+                inputs = [
+                    {"state": state, "steps": np.array(steps, np.int32), "flipped": mine}
+                    for (_, state), mine in zip(outputs, flipped, strict=True)
+                ]
                 outputs = self._run(decoder, "extend", inputs, (rows,))
                 yield outputs[0][0].numpy()[:, :steps]
+
+    def _flipped(self, rows: int) -> list[dict]:
+        """For each device, a transposed copy of its weights, where that pays and there is room to spare."""
+        model, devices = self._model, self._model.mesh.devices
+        size = sum(variable.sharding.slice_size for variable in model.weights.values()) * model.dtype.size
+        if devices.form is not Form.KERNELS or rows > FEW_ROWS or 8 * size > (devices.memory or 0):
+            return [{} for _ in model.mesh.local]
+        return self._flip([np.float32(0)] * len(model.mesh.local))
 
     def _start_inputs(
         self, batch: list[Sample], options: Options, decoder: Decoder, rows: int
     ) -> list[dict[str, np.ndarray]]:
         n_ctx = self._model.settings.n_ctx
         windows = [sample.all_ids[-n_ctx:] for sample in batch]
-        ids = np.zeros((len(batch), padded_length(max(map(len, windows)), n_ctx)), np.int32)
+        longest = max(map(len, windows))
+        width = _SHORT_PROMPT if longest <= _SHORT_PROMPT and n_ctx > 64 else padded_length(longest, n_ctx)
+        ids = np.zeros((len(batch), width), np.int32)
         seen = np.zeros((len(batch), self._n_tokens if decoder.rule.penalizes else 1), bool)
         for row, window in enumerate(windows):
             ids[row, : len(window)] = window

@@ -19,6 +19,7 @@ class Batching:
     micro_batch: int
     count: int
     side_by_side: bool = False  # All micro-batches at once, a core each, rather than one after another.
+    is_lean: bool = False  # Norms and activations are computed again for the backward pass, rather than kept.
 
     @classmethod
     def of(cls, batch_size: int, parts: int, most: int | None) -> "Batching":
@@ -33,10 +34,10 @@ class Batching:
 
 
 class TrainingGraph:
-    def __init__(self, config: Config, storage: Storage, micro_batch: int, precision: str) -> None:
+    def __init__(self, config: Config, storage: Storage, batching: Batching, precision: str) -> None:
         settings = config.model
-        graph = self.graph = storage.graph(settings.vocab_size)
-        batch = mtf.Dimension("batch", micro_batch * storage.layout.parts("batch"))
+        graph = self.graph = storage.graph(settings.vocab_size, batching.is_lean)
+        batch = mtf.Dimension("batch", batching.micro_batch * storage.layout.parts("batch"))
         dims = [batch, mtf.Dimension("sequence", settings.n_ctx)]
 
         def per_token(name: str, dtype: tf.DType = tf.int32) -> mtf.Tensor:

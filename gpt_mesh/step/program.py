@@ -23,7 +23,7 @@ class TrainStep:
 
     def __init__(self, config: Config, storage: Storage, batching: Batching, precision: str) -> None:
         self._config, self._storage, self._batching = config, storage, batching
-        self._graph = TrainingGraph(config, storage, batching.micro_batch, precision)
+        self._graph = TrainingGraph(config, storage, batching, precision)
         self._optimizer = make_optimizer(config.optimizer)
         self._parameters = self._graph.graph.parameters
         self._slots = {

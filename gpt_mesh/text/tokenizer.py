@@ -37,9 +37,8 @@ class Tokenizer:
         self.eos_id = next(id_ for id_, token in self.special_tokens.items() if token == eos_token)
         self.n_vocab: int = max(backend.get_vocab().values()) + 1
         if self.n_vocab > limits.VOCABULARY:  # Saving it would go through every id below that one.
-            raise InputError(
-                f"tokenizer: {name} has the id {self.n_vocab - 1:,}, and the limit is {limits.VOCABULARY:,} ids. "
-                "Number its tokens from 0."
+            raise ValueError(
+                f"it has the id {self.n_vocab - 1:,}, and the limit is {limits.VOCABULARY:,} ids"
             )
         self.ids_are_bytes = self.n_vocab == 257 and self._rules == _rules(_bytes_backend())
 

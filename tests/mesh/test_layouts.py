@@ -3,20 +3,22 @@ import os
 import numpy as np
 import pytest
 from mesh.draws import draw
-from support import DROPOUT, TWO_BY_TWO, small, trained, weights_of
+from support import DROPOUT, TWO_BY_TWO, assert_same_bits, small, trained, weights_of
 
 from gpt_mesh import Estimator
+from gpt_mesh.planning.plan import make_plan
+from gpt_mesh.training.placing import Machine
 
 NUMBERS = {**DROPOUT, "n_layer": 1, "train_batch_size": 6}
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GPT_MESH_DRAWS", 8))))
-def test_any_placement_gives_the_numbers_of_one_device(one_device, seed, record_property, monkeypatch):
+def test_any_placement_gives_the_numbers_of_one_device(one_device, seed, record_property, request):
     numbers, placement = draw(seed)
     one_device.run(numbers)
     # Each device compiles the kernels of each new layout, which takes most of the time. The code is the same without.
-    if seed % 4:
-        monkeypatch.setattr("gpt_mesh.mesh.hardware.has_cpu_compiler", lambda: False)
+    if seed % 4 == 0:
+        request.getfixturevalue("compiled_kernels")
     record_property("errors", one_device.check(numbers, placement))
 
 
@@ -30,6 +32,23 @@ def test_gpt_neos_own_layouts_give_the_numbers_of_one_device(one_device, layout)
 
 def test_twenty_steps_with_dropout_on_two_by_two_follow_one_device(one_device):
     one_device.check({**DROPOUT, "train_steps": 20, "lr": 0.001}, TWO_BY_TWO)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"architecture": "llama", **TWO_BY_TWO, "layout": "batch:x,embd:y"}],
+    ids=["gpt2", "llama"],
+)
+def test_computing_norms_and_activations_again_saves_memory_and_changes_no_bit(monkeypatch, settings):
+    def run():
+        estimator = trained(**NUMBERS | settings)
+        return estimator, make_plan(estimator.config, Machine(estimator.config).hardware).estimate.activations
+
+    keeping, more = run()
+    monkeypatch.setattr("gpt_mesh.planning.plan.LEAN_ELEMENTS", 0)
+    lean, less = run()
+    assert_same_bits(lean, keeping)
+    assert less < more
 
 
 def test_a_vocabulary_of_50257_splits_four_ways(one_device):

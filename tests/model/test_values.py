@@ -16,7 +16,9 @@ from gpt_mesh.ops import elementwise
 
 @pytest.mark.parametrize("mesh", [{}, TWO_BY_TWO], ids=["one_device", "two_by_two"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_variant_is_causal_and_its_logits_and_gradients_equal_plain_pytorch(variant, mesh):
+def test_a_variant_is_causal_and_its_logits_and_gradients_equal_plain_pytorch(variant, mesh, request):
+    if not mesh:
+        request.getfixturevalue("compiled_kernels")
     (estimator, reference), ids = with_reference(**VARIANTS[variant], **mesh), random_ids(4, 17)
     logits = estimator.logits(ids[:, :-1])
     assert relative_error(logits, reference.logits(ids[:, :-1]).detach().numpy()) < 1e-5
