@@ -67,9 +67,14 @@ def rotate(x: mtf.Tensor, positions: mtf.Tensor, base: float) -> mtf.Tensor:
     return kernel(_rotate, x, positions, affine=True, base=base)
 
 
-@fused
 def accumulate(total: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
     """For slices of gradients, whose running sum is float32 whatever their type."""
+    # Unlike a compiled kernel, a plain sum reuses the memory of an operand.
+    return total + part if total.dtype == part.dtype == tf.float32 else _widened_sum(total, part)
+
+
+@fused
+def _widened_sum(total: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
     return tf.cast(total, tf.float32) + tf.cast(part, tf.float32)
 
 
