@@ -23,6 +23,12 @@ def own_process() -> None:
     _owns_process = True
 
 
+def run_ops_in_turn() -> None:
+    """For one CPU device, before TensorFlow starts. Where each op has all cores, a second one only gets in its way."""
+    if _owns_process and os.environ.get("TF_NUM_INTRAOP_THREADS") != "1":
+        os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
+
+
 @functools.cache
 def cpu_flags() -> frozenset[str]:
     """The instruction sets that Linux lists for this CPU; empty on other systems."""

@@ -82,6 +82,7 @@ def _run(args: argparse.Namespace) -> None:
         _print_layout(config, also_mesh=args.mode != "auto_layout")
         return
 
+    from gpt_mesh.planning.cores import dedicate_process
     from gpt_mesh.training.inputs import Inputs
 
     if args.mode == "new":
@@ -92,6 +93,7 @@ def _run(args: argparse.Namespace) -> None:
     inputs = Inputs.of(config)
     if args.mode in (None, "new", "check_dataset"):
         inputs.check_trainable(has_input_fn=False)
+        dedicate_process(inputs.config)
     elif inputs.source is None:
         raise InputError(
             f"--{args.mode}: {config.model_path} holds no checkpoint. Train first, or fix model_path."

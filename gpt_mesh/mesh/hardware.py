@@ -133,6 +133,8 @@ def _start(kind: str, count: int | None, folder: str) -> None:
     peers = cluster.find_cluster(folder)
     if kind == "CPU":
         reserve_virtual_cpus(count or 1)
+        if not peers and (count or 1) == 1:
+            runtime.run_ops_in_turn()
     with contextlib.suppress(RuntimeError):  # Raised if the user's own code has started TensorFlow.
         gpus = tf.config.list_physical_devices("GPU")
         if peers and len(gpus) >= len(peers.neighbours):
