@@ -91,11 +91,16 @@ def prune(model_path: str, keep: int) -> None:
     best = min(scored)[1] if scored else None
     for checkpoint in readable[:-keep] if keep else []:
         if checkpoint.path != best:
-            files.remove(
-                files.join(checkpoint.path, native.MARKER)
-            )  # First, so that no half of it is ever seen.
+            # The marker goes first, so that no half of it is ever seen. What a link leads to is not ours.
+            is_link = os.path.islink(checkpoint.path)
+            files.remove(checkpoint.path if is_link else files.join(checkpoint.path, native.MARKER))
     for folder in folders:
-        if not native.is_complete(folder) and readable and folder < readable[-1].path:
+        if (
+            files.exists(folder)
+            and not native.is_complete(folder)
+            and readable
+            and folder < readable[-1].path
+        ):
             files.remove(folder)
 
 

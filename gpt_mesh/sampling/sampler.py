@@ -71,7 +71,7 @@ class Sampler:
         flipped = None
         # A text that outgrows the context is read afresh for each token, since all its positions move.
         while any(sample.remaining for sample in batch):
-            inputs = self._start_inputs(batch, options, decoder, rows)
+            inputs: list = self._start_inputs(batch, options, decoder, rows)
             outputs = self._run(decoder, "start", inputs, inputs[0]["ids"].shape)
             yield outputs[0][0].numpy()
             while active := [sample for sample in batch if sample.remaining]:

@@ -29,7 +29,7 @@ def _zip_entries(stream: IO[bytes], name: str, reading: Reading, budget: Budget)
     with budget.seekable(stream) as file:
         guard = _ZipGuard(file, budget)
         with _as_damage():
-            archive = zipfile.ZipFile(guard)  # type: ignore[call-overload]
+            archive = zipfile.ZipFile(guard)
         guard.is_listed = True
         if "[Content_Types].xml" in archive.namelist():
             raise BrokenInput(name, "this is an Office document. Save it as text or CSV.")
