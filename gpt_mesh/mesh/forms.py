@@ -44,24 +44,36 @@ def compiled(enabled: bool) -> contextlib.AbstractContextManager:
     return contextlib.nullcontext()
 
 
-def fused(function: Callable[..., Any], always: bool = False) -> Callable[..., Any]:
-    """Makes a function without matmuls or collectives one kernel, traced and compiled once per shape."""
+def fused(function: Callable[..., Any], leeway: int = 1) -> Callable[..., Any]:
+    """Makes a function without matmuls or collectives one kernel, traced and compiled once per shape.
+
+    On tensors of up to `leeway` times `PLAIN_ELEMENTS` it stays plain ops.
+    """
     kernel, plain = (tf.function(function, jit_compile=jit, autograph=False) for jit in (True, False))
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if current_form() is not Form.KERNELS:
             return function(*args, **kwargs)
-        sizes = [x.shape.num_elements() for x in tf.nest.flatten((args, kwargs)) if tf.is_tensor(x)]
-        is_small = all(size is not None and size <= PLAIN_ELEMENTS for size in sizes)
-        return (plain if is_small and not always else kernel)(*args, **kwargs)
+        tensors = filter(tf.is_tensor, tf.nest.flatten((args, kwargs)))
+        return (plain if all(_is_small(x, leeway) for x in tensors) else kernel)(*args, **kwargs)
 
     return call
 
 
 def always_fused(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a function that loops, or whose last bits must not depend on the size of a slice."""
-    return fused(function, always=True)
+    return fused(function, leeway=0)
+
+
+def lightly_fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function of two or three ops, which gains less."""
+    return fused(function, leeway=4)
+
+
+def _is_small(x: tf.Tensor, leeway: int) -> bool:
+    leeway = min(leeway, 1) if x.dtype.size == 2 else leeway  # Casts would be further ops.
+    return x.shape.is_fully_defined() and x.shape.num_elements() <= leeway * PLAIN_ELEMENTS
 
 
 def loop(condition: Callable[..., Any], body: Callable[..., Any], state: Any) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gpt_mesh.mesh.forms import Form, current_form, fused
+from gpt_mesh.mesh.forms import Form, current_form, fused, lightly_fused
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.ops import random
 
@@ -197,7 +197,7 @@ def _softmax_gradient(
     return [tf.reshape(tf.cast(y, scores.dtype), scores.shape) for y in (weights * keep, d_scores)]
 
 
-@fused
+@lightly_fused
 def _row_dot(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.cast(a, tf.float32) * tf.cast(b, tf.float32), -1)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpt_mesh.config.layout import Axes, Layout
 from gpt_mesh.mesh.device import Device
-from gpt_mesh.mesh.forms import fused
+from gpt_mesh.mesh.forms import fused, lightly_fused
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.ops.operation import Cost, Operation, spec_of
 
@@ -26,6 +26,11 @@ class Formula:
     def __call__(self, inputs: Sequence[tf.Tensor], **extra: Any) -> tf.Tensor:
         arguments = [inputs[item] if isinstance(item, int) else item(inputs) for item in self.arguments]
         return self.function(*arguments, **dict(self.constants), **extra)
+
+    @property
+    def is_light(self) -> bool:
+        inner = (x.is_light for x in self.arguments if isinstance(x, Formula))
+        return self.function in (tf.add, tf.identity) and all(inner)
 
     def shifted(self, by: int) -> "Formula":
         return replace(
@@ -147,7 +152,7 @@ def _compiled(direction: Callable[..., Any], description: Any) -> Callable[..., 
 
     signature = description if direction is _forward else description[0]
     run.__name__ = signature.formula.function.__name__.strip("<>") + direction.__name__  # For profiles.
-    return fused(run)
+    return (lightly_fused if signature.formula.is_light else fused)(run)
 
 
 def _forward(signature: _Signature, across: Callable, *slices: tf.Tensor) -> tf.Tensor:

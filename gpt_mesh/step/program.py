@@ -159,7 +159,7 @@ def repeated(step: TrainStep) -> Function:
     return run
 
 
-@forms.fused
+@forms.lightly_fused
 def _sum_of_squares(x: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.square(tf.cast(x, tf.float32)))
 
