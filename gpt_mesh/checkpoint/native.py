@@ -15,7 +15,6 @@ from gpt_mesh import files, runtime
 from gpt_mesh.checkpoint.source import DamagedError, Progress, Source, shape_of
 from gpt_mesh.config.reading import read_json_object
 from gpt_mesh.errors import InputError, reason_of
-from gpt_mesh.text.streams import chunks_of
 
 FORMAT, VERSION = "gpt-mesh checkpoint", 1
 MARKER = "checkpoint.json"
@@ -182,6 +181,6 @@ def _check_file(folder: str, name: str, stored: dict[str, Any]) -> None:
 def _sha256(path: str) -> str:
     digest = hashlib.sha256()
     with files.open_file(path) as file:
-        for chunk in chunks_of(file):
+        while chunk := file.read(1 << 20):
             digest.update(chunk)
     return digest.hexdigest()
