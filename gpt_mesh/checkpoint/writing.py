@@ -10,7 +10,7 @@ import os
 import platform
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from gpt_mesh import files, runtime
@@ -26,6 +26,8 @@ from gpt_mesh.text import Tokenizer
 
 # A reader loads whole stored pieces, so small ones let any mesh read its slices without building a tensor.
 PIECE_ELEMENTS = 1 << 23
+# Kept between saves: each new thread would leave a buffer of 8 MB in another of malloc's arenas.
+_WRITERS = ThreadPoolExecutor(256, "write")
 
 Entries = dict[str, list[tuple[str, str, tf.Tensor]]]
 
@@ -160,9 +162,8 @@ def _write(entries: Entries, prefix: str) -> None:
         is_large = sum(math.prod(part.shape) for _, _, part in mine) > PIECE_ELEMENTS
         count = min(len(mine), runtime.cores(), 8) if is_large else 1
         shares += [(host, mine[i::count]) for i in range(count)]
-    with ThreadPoolExecutor(max(1, len(shares))) as threads:
-        for written in [threads.submit(write, index, *share) for index, share in enumerate(shares)]:
-            written.result()
+    for written in wait([_WRITERS.submit(write, index, *share) for index, share in enumerate(shares)]).done:
+        written.result()
 
 
 def _pieces(region: Region, value: tf.Tensor) -> Iterator[tuple[Region, tf.Tensor]]:
