@@ -161,7 +161,7 @@ def test_a_full_disk_gives_a_clear_message_and_loses_nothing_saved():
 
 def test_running_out_of_memory_gives_a_clear_message():
     # One variable is larger than any address space.
-    config = text_config_file("run", n_embd=1 << 23, n_head=1, n_layer=1, n_vocab=1 << 24, check_memory=False)
+    config = text_config_file("run", n_embd=8192, n_head=1 << 20, head_size=1 << 20, check_memory=False)
     ((_, err),) = finish([process("train", config)], status=1)
     assert "ran out of memory" in err and "Traceback" not in err
 
