@@ -96,13 +96,9 @@ def prune(model_path: str, keep: int) -> None:
             # The marker goes first, so that no half of it is ever seen. What a link leads to is not ours.
             is_link = os.path.islink(checkpoint.path)
             files.remove(checkpoint.path if is_link else files.join(checkpoint.path, native.MARKER))
-    for folder in folders:
-        if (
-            files.exists(folder)
-            and not native.is_complete(folder)
-            and readable
-            and folder < readable[-1].path
-        ):
+    older = [folder for folder in folders if readable and folder < readable[-1].path]
+    for folder in older:
+        if not native.is_complete(folder) and files.exists(folder):  # A link is gone already.
             files.remove(folder)
 
 

@@ -44,9 +44,8 @@ class _Write(Operation):
         rows, heads, length, features = earlier.shape
         index = tf.reshape(tf.reshape(tf.range(rows * heads) * length, [rows, heads]) + positions, [-1])
         flat, new = tf.reshape(earlier, [-1, features]), tf.reshape(new, [-1, features])
-        if (
-            current_form() is Form.KERNELS
-        ):  # A CPU's scatter would copy the whole cache, which nothing else reads.
+        # A CPU's scatter would copy the whole cache, which nothing else reads.
+        if current_form() is Form.KERNELS:
             flat = tf.raw_ops.InplaceUpdate(x=flat, i=index, v=new)
         else:
             flat = tf.tensor_scatter_nd_update(flat, index[:, None], new)
