@@ -23,6 +23,10 @@ def own_process() -> None:
     _owns_process = True
 
 
+def owns_process() -> bool:
+    return _owns_process
+
+
 def run_ops_in_turn() -> None:
     """For one CPU device, before TensorFlow starts. Where each op has all cores, a second one only gets in its way."""
     if _owns_process and os.environ.get("TF_NUM_INTRAOP_THREADS") != "1":

@@ -1,9 +1,7 @@
 """The training loop. All that is not a step is a hook."""
 
-import contextlib
 import itertools
 import signal
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -26,43 +24,42 @@ def train(
     batches: Iterator[Batch],
     last_step: int,
     hooks: Sequence[Hook],
+    signals: Sequence[int],
 ) -> int | None:
-    """Runs until `last_step`, the end of the data, or a signal, whose number it then returns."""
+    """Runs until `last_step`, the end of the data, or one of `signals` arrives, which it then returns."""
     tokens, skipped = config.batch_size * config.model.n_ctx, 0
-    with _caught_signals() as signals:
-        while progress.step < last_step:
-            started = time.perf_counter()
-            group = list(itertools.islice(batches, _steps_at_once(trainer, config, progress.step, last_step)))
-            if not group:
-                note(
-                    f"The input_fn's dataset ended at step {progress.step}. For more steps, make it repeat()."
-                )
-                break
-            waited = time.perf_counter() - started
-            results = trainer.run(group, progress, stop=bool(signals))
-            seconds = time.perf_counter() - started
-            for result in results:
-                skipped = 0 if result.is_finite else skipped + 1
-                if skipped:
-                    _report_skip(result, progress.step + 1, skipped)
-                progress.step += 1
-                progress.position += 0 if config.data.overfit_batch else config.batch_size
-                progress.tokens += tokens
-                progress.eval_loss = None
-                metrics: dict[str, Any] = {
-                    "step": progress.step,
-                    "loss": result.loss,
-                    "grad_norm": result.grad_norm,
-                    "lr": result.lr,
-                    "tokens": progress.tokens,
-                    "tokens_per_second": tokens * len(results) / seconds,
-                    "data_wait_seconds": waited / len(results),
-                    **{f"grad_norm/{name}": norm for name, norm in result.grad_norms.items()},
-                }
-                for hook in hooks:
-                    hook.after_step(metrics)
-            if results[-1].stop:
-                return signals[0] if signals else signal.SIGTERM
+    while progress.step < last_step:
+        started = time.perf_counter()
+        group = list(itertools.islice(batches, _steps_at_once(trainer, config, progress.step, last_step)))
+        if not group:
+            note(f"The input_fn's dataset ended at step {progress.step}. For more steps, make it repeat().")
+            break
+        waited = time.perf_counter() - started
+        results = trainer.run(group, progress, stop=bool(signals))
+        seconds = time.perf_counter() - started
+        for result in results:
+            skipped = 0 if result.is_finite else skipped + 1
+            if skipped:
+                _report_skip(result, progress.step + 1, skipped)
+            progress.step += 1
+            progress.position += 0 if config.data.overfit_batch else config.batch_size
+            progress.tokens += tokens
+            progress.eval_loss = None
+            metrics: dict[str, Any] = {
+                "step": progress.step,
+                "loss": result.loss,
+                "grad_norm": result.grad_norm,
+                "lr": result.lr,
+                "tokens": progress.tokens,
+                "tokens_per_second": tokens * len(results) / seconds,
+                "data_wait_seconds": waited / len(results),
+                **{f"grad_norm/{name}": norm for name, norm in result.grad_norms.items()},
+            }
+            for hook in hooks:
+                hook.after_step(metrics)
+        # Several processes must stop at the same step, so they hear of a signal through the next one.
+        if results[-1].stop or (signals and trainer.mesh.devices.processes == 1):
+            return signals[0] if signals else signal.SIGTERM
     return None
 
 
@@ -90,26 +87,3 @@ def _report_skip(result: Result, step: int, skipped: int) -> None:
         f"No such value reached the weights or a checkpoint. Resume with a lower lr (it was {result.lr:.3g}), "
         "more warmup_steps, gradient_clipping=1 or precision=float32."
     )
-
-
-@contextlib.contextmanager
-def _caught_signals() -> Iterator[list[int]]:
-    """Turns the first SIGTERM or Ctrl-C into a note in the list. A second one acts as it usually does."""
-    caught: list[int] = []
-    is_main = threading.current_thread() is threading.main_thread()
-    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
-
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def catch(number: int, _: Any) -> None:
-        caught.append(number)
-        restore()
-
-    for number in usual:
-        signal.signal(number, catch)
-    try:
-        yield caught
-    finally:
-        restore()

@@ -16,7 +16,7 @@ from gpt_mesh.hook import Hook
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.planning.plan import Plan
 from gpt_mesh.text.progress import note
-from gpt_mesh.training import hooks, loop, metrics_log, start, watching
+from gpt_mesh.training import hooks, loop, metrics_log, signals, start, watching
 from gpt_mesh.training.display import Display
 from gpt_mesh.training.inputs import Inputs
 from gpt_mesh.training.placing import restore
@@ -69,9 +69,10 @@ class Run:
             all_hooks = [*self._hooks(last_step), *extra_hooks]
             for hook in all_hooks:
                 hook.begin(estimator)
-            signal = loop.train(self._trainer, config, progress, batches, last_step, all_hooks)
-            for hook in all_hooks:
-                hook.end()
+            with signals.caught() as caught:
+                signal = loop.train(self._trainer, config, progress, batches, last_step, all_hooks, caught)
+                for hook in all_hooks:
+                    hook.end()
         self._say(f"Step {progress.step} is saved in {config.model_path}.")
         return signal
 
