@@ -58,6 +58,10 @@ class Layout:
         sizes = dict(self.axes)
         return math.prod(sizes[axis] for axis in axes)
 
+    def share(self, batch_size: int) -> int:
+        """The rows of a batch that each device takes. Padding fills what the last ones lack."""
+        return -(-batch_size // self.parts("batch"))
+
     def parts(self, dimension: str) -> int:
         return self.count(self.axes_of(dimension))
 

@@ -43,7 +43,7 @@ class Scorer:
         feeds = {
             name: np.pad(x.astype(np.int32), ((0, 0), (0, padded - length))) for name, x in feeds.items()
         }
-        needed = -(-count // parts)
+        needed = model.mesh.layout.share(count)
         # Padding a few rows is cheaper than tracing another program.
         most = max(2 * needed, _SPARE_TOKENS // padded)
         traced = [

@@ -126,7 +126,7 @@ def _ranked(config: Config, hardware: Hardware, layouts: list[Layout]) -> list[L
     ]
     costs = {}
     for layout in layouts:
-        batching = Batching.of(config.batch_size, layout.parts("batch"), _most_rows(config, hardware))
+        batching = Batching.of(layout.share(config.batch_size), _most_rows(config, hardware))
         one, two = (estimate(variant, layout, batching, precision, hardware) for variant in shallow)
         pairs = (one.seconds, two.seconds), (one.weights + one.optimizer, two.weights + two.optimizer)
         costs[layout] = [first + (second - first) * (model.n_layer - 1) for first, second in pairs]
@@ -144,7 +144,7 @@ def _most_rows(config: Config, hardware: Hardware) -> int | None:
     most = max(1, _ENOUGH_TOKENS.get(hardware.kind, _ENOUGH_ON_ACCELERATORS) // config.model.n_ctx)
     axes, rules = parse_mesh_shape(config.mesh.mesh_shape), parse_rules(config.mesh.layout)
     if axes and rules:  # No more than each device had on the mesh that the config was written for.
-        most = min(most, -(-config.batch_size // Layout(axes, rules).parts("batch")))
+        most = min(most, Layout(axes, rules).share(config.batch_size))
     return most
 
 
@@ -158,7 +158,7 @@ def _accumulates_freely(config: Config, hardware: Hardware) -> bool:
 def _batched(config: Config, hardware: Hardware, layout: Layout) -> Plan:
     most, precision = _most_rows(config, hardware), _precision(config, hardware)
     while True:
-        batching = Batching.of(config.batch_size, layout.parts("batch"), most)
+        batching = Batching.of(layout.share(config.batch_size), most)
         if hardware.kind == "CPU" and layout.size == batching.count == 1 and (count := lanes(config)) > 1:
             batching = Batching(config.batch_size // count, count, side_by_side=True)
         if hardware.kind == "CPU" and not config.mesh.recompute_grad:

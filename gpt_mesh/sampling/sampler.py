@@ -1,7 +1,7 @@
 """The host's side of sampling: batching prompts, calling the decoder, and going on past the context."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,10 +43,14 @@ class Sampler:
             for index in range(options.num_samples)
         ]
         size = min(self._batch_size, len(samples)) or 1
-        rows = -(-size // self._model.mesh.layout.parts("batch"))
+        rows = self._model.mesh.layout.share(size)
+        steps = _STREAMED_STEPS if listener else STEPS_PER_CALL
+        flipped = functools.cache(
+            lambda: self._flipped(rows)
+        )  # For this call only: training moves the weights.
         for first in range(0, len(samples), size):
             batch = samples[first : first + size]
-            for tokens in self._draw(batch, options, rows, _STREAMED_STEPS if listener else STEPS_PER_CALL):
+            for tokens in self._draw(batch, options, rows, steps, flipped):
                 for index, (sample, drawn) in enumerate(zip(batch, tokens, strict=False), first):
                     sample.append(drawn)
                     if listener and (text := sample.fresh_text()):
@@ -61,14 +65,20 @@ class Sampler:
             )
         return ids
 
-    def _draw(self, batch: list[Sample], options: Options, rows: int, steps_per_call: int) -> Any:
+    def _draw(
+        self,
+        batch: list[Sample],
+        options: Options,
+        rows: int,
+        steps_per_call: int,
+        flipped: Callable[[], list],
+    ) -> Iterator[np.ndarray]:
         """Yields tokens [rows, steps] until the samples, to which the caller appends them, have all ended."""
         n_ctx = self._model.settings.n_ctx
         longest = max(len(sample.prompt_ids) for sample in batch) + options.max_new_tokens
         decoder = Decoder(
             self._model, Rule.of(options, self._n_tokens), self._n_tokens, padded_length(longest, n_ctx)
         )
-        flipped = None
         # A text that outgrows the context is read afresh for each token, since all its positions move.
         while any(sample.remaining for sample in batch):
             inputs: list = self._start_inputs(batch, options, decoder, rows)
@@ -79,10 +89,9 @@ class Sampler:
                 steps = min(steps_per_call, room, max(sample.remaining for sample in active))
                 if steps <= 0:
                     break
-                flipped = flipped or self._flipped(rows)
                 inputs = [
                     {"state": state, "steps": np.array(steps, np.int32), "flipped": mine}
-                    for (_, state), mine in zip(outputs, flipped, strict=True)
+                    for (_, state), mine in zip(outputs, flipped(), strict=True)
                 ]
                 outputs = self._run(decoder, "extend", inputs, (rows,))
                 yield outputs[0][0].numpy()[:, :steps]

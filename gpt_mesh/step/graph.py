@@ -22,9 +22,8 @@ class Batching:
     is_lean: bool = False  # Norms and activations are computed again for the backward pass, rather than kept.
 
     @classmethod
-    def of(cls, batch_size: int, parts: int, most: int | None) -> "Batching":
-        """Even micro-batches of at most `most` rows, for one of `parts` devices."""
-        rows = -(-batch_size // parts)
+    def of(cls, rows: int, most: int | None) -> "Batching":
+        """Even micro-batches of at most `most` rows."""
         count = -(-rows // max(1, most)) if most is not None else 1
         return cls(-(-rows // count), count)
 

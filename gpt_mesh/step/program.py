@@ -81,7 +81,7 @@ class TrainStep:
         self, device: Device, state: Mapping[str, Any], inputs: Mapping[str, tf.Tensor], scale: tf.Tensor
     ) -> tuple[tf.Tensor, DeviceWeights]:
         size, count = self._batching.micro_batch, self._batching.count
-        share = -(-self._config.batch_size // device.layout.parts("batch"))
+        share = device.layout.share(self._config.batch_size)
         rows = {name: inputs[name] for name in ("ids", "weights", "starts") if name in inputs}
         rows["rows"] = tf.range(size * count) + device.index(self._storage.batch_axes) * share
 

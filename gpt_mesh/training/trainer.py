@@ -49,7 +49,7 @@ class Trainer:
         self._program = self.mesh.program(step if self.steps_per_call == 1 else repeated(step), self.state)
 
         layout, size = self.mesh.layout, config.batch_size
-        share = -(-size // layout.parts("batch"))
+        share = layout.share(size)
         firsts = [layout.index(number, model.storage.batch_axes) * share for number in self.mesh.local]
         spans = [range(first, min(first + share, size)) for first in firsts]
         self.rows = sorted({row for span in spans for row in span}) or [0]  # This process's rows of a batch.
