@@ -23,6 +23,8 @@ if "TF_XLA_FLAGS" not in os.environ:  # Otherwise each virtual device compiles e
     )
 
 # Before any test touches TensorFlow, which fixes the number of virtual devices.
+from support import OneDevice
+
 from gpt_mesh.mesh import forms
 from gpt_mesh.ops import attention_blocks
 
@@ -32,6 +34,11 @@ def empty_folder(tmp_path, monkeypatch):
     """Each test starts as a new user does."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GPT_MESH_CACHE", str(tmp_path.with_name(tmp_path.name + "-cache")))
+
+
+@pytest.fixture(scope="session")
+def one_device(tmp_path_factory):
+    return OneDevice(tmp_path_factory.mktemp("one-device"))
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,11 @@ class Network:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen([*self.prefix, *map(str, command)], env=os.environ | environment, **pipes)
 
+    def listening(self):
+        """Each open port, after the interface that it is tied to, if any."""
+        table = subprocess.check_output([*self.prefix, "ss", "-ltnH"], text=True)
+        return sorted(re.search(r"(%\w+)?:\d+$", line.split()[3])[0] for line in table.splitlines())
+
     def start_two(self, *arguments):
         """The command line, as two hosts of TF_CONFIG."""
         cluster = {"worker": ["127.0.0.1:7001", "127.0.0.1:7002"]}
@@ -34,8 +40,8 @@ class Network:
 
 @contextlib.contextmanager
 def private_network():
-    if not (shutil.which("unshare") and shutil.which("nsenter")):
-        pytest.skip("needs Linux's network namespaces")
+    if not all(map(shutil.which, ("unshare", "nsenter", "ss"))):
+        pytest.skip("needs Linux's network namespaces, util-linux and iproute2")
     command = ["unshare", "--map-root-user", "--net", sys.executable, "-c", _HOLDER]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not holder.stdout.readline():

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,10 +19,11 @@ from gpt_mesh.training.trainer import Trainer
 
 ROOT = Path(__file__).resolve().parents[1]
 
-# Kernels are compiled once per shape, so tests that keep to this shape are much faster.
+# Kernels are compiled once per shape, so tests that keep to this shape are much faster. Tracing takes most
+# of a test's time, so only tests of the model itself ask for a second layer.
 SMALL = {
     "architecture": "gpt2",
-    "n_layer": 2,
+    "n_layer": 1,
     "n_head": 4,
     "n_embd": 32,
     "n_ctx": 16,
@@ -70,6 +72,28 @@ def trained(**overrides):
     return Estimator(small(**overrides)).train(random_input_fn)
 
 
+class OneDevice:
+    """Plain runs, each made once for all tests. Ask for one before patching anything, and do not train it on."""
+
+    def __init__(self, folder):
+        self._folder, self._runs = folder, {}
+
+    def run(self, numbers=()):
+        key = repr(sorted(dict(numbers).items()))
+        if key not in self._runs:
+            self._runs[key] = trained(**dict(numbers), model_path=str(self._folder / str(len(self._runs))))
+        return self._runs[key]
+
+    def copy(self, folder, **numbers):
+        """The config of a finished run in `folder`, which the test may change."""
+        config = self.run(numbers).config
+        shutil.copytree(config.model_path, folder)
+        return config.replace(model_path=folder)
+
+    def check(self, numbers, placement):
+        return assert_same_run(trained(**numbers | placement), self.run(numbers))
+
+
 def metrics_of(run, key=None):
     folder = run if isinstance(run, str | Path) else run.config.model_path
     lines = [json.loads(line) for line in files.read_bytes(f"{folder}/metrics.jsonl").splitlines()]
@@ -93,7 +117,7 @@ def gradients_of(estimator, ids, counted=None):
     """The loss and the gradients of a real training step, which a memoryless Adam leaves in its first moment."""
     config, model = estimator.config.replace(beta1=0, lr=0, gradient_clipping=None), estimator._placed()
     most = config.tokens_per_mb_per_replica and config.tokens_per_mb_per_replica // config.n_ctx
-    batching = Batching.of(len(ids), model.mesh.layout.parts("batch"), most)
+    batching = Batching.of(model.mesh.layout.share(len(ids)), most)
     trainer = Trainer(config, model, batching, 256 if config.mask_documents else None)
     counted = np.ones(ids[:, 1:].shape, np.float32) if counted is None else counted
     (result,) = trainer.run([Batch(ids, counted)], Progress())

@@ -15,6 +15,7 @@ from gpt_mesh.text import load_tokenizer
 
 NEO = {key: value for key, value in SMALL.items() if key not in ("architecture", "tokenizer")} | {
     "model_path": "old",
+    "n_layer": 2,
     "train_steps": 61,
     "gradient_clipping": None,
 }

@@ -45,10 +45,10 @@ def test_large_tensors_are_stored_in_pieces_and_read_a_slice_at_a_time(monkeypat
     assert set(sizes) == {0.25}
 
 
-def test_a_checkpoint_without_its_marker_is_invisible_and_is_replaced():
-    config = trained(steps_per_checkpoint=2, model_path="run").config
+def test_a_checkpoint_without_its_marker_is_invisible_and_is_replaced(one_device):
+    config = one_device.copy("run", steps_per_checkpoint=2)
     Path("run/checkpoint-00000003/checkpoint.json").unlink()
-    assert_same_bits(Estimator.load("run").train(random_input_fn), trained())
+    assert_same_bits(Estimator.load("run").train(random_input_fn), one_device.run())
     assert Estimator(config)._inputs.step == 3
 
 
@@ -62,26 +62,26 @@ def test_a_checkpoint_without_its_marker_is_invisible_and_is_replaced():
         ("tokenizer.json", Path.unlink),
     ],
 )
-def test_a_damaged_newest_checkpoint_is_reported_and_the_one_before_it_used(capsys, name, damage):
-    config = trained(steps_per_checkpoint=2, model_path="run").config
+def test_a_damaged_newest_checkpoint_is_reported_and_the_one_before_it_used(one_device, capsys, name, damage):
+    config = one_device.copy("run", steps_per_checkpoint=2)
     damage(next(Path("run/checkpoint-00000003").glob(name)))
     resumed = Estimator(config).train(random_input_fn, max_steps=4)
     err = capsys.readouterr().err
     assert "checkpoint-00000003" in err and "Using the checkpoint before it" in err
     assert names_in("run") == ["checkpoint-00000002", "checkpoint-00000003.damaged", "checkpoint-00000004"]
-    assert_same_bits(resumed, trained(train_steps=4))
+    assert_same_bits(resumed, one_device.run({"train_steps": 4}))
 
 
-def test_a_run_whose_only_checkpoint_is_damaged_stops_and_touches_nothing():
-    config = trained(model_path="run").config
+def test_a_run_whose_only_checkpoint_is_damaged_stops_and_touches_nothing(one_device):
+    config = one_device.copy("run")
     flip_a_bit(next(Path("run").glob("*/tensors.data-*")))
     with pytest.raises(InputError, match="checkpoint-00000003/tensors: is damaged"):
         Estimator(config).train(random_input_fn, max_steps=4)
     assert names_in("run") == ["checkpoint-00000003"] and len(metrics_of("run")) == 3
 
 
-def test_a_checkpoint_of_a_later_release_asks_for_an_upgrade():
-    trained(model_path="run")
+def test_a_checkpoint_of_a_later_release_asks_for_an_upgrade(one_device):
+    one_device.copy("run")
     marker = Path("run/checkpoint-00000003/checkpoint.json")
     marker.write_text(json.dumps(json.loads(marker.read_text()) | {"version": 2}))
     with pytest.raises(InputError, match=r"format version 2.*Upgrade"):

@@ -43,7 +43,7 @@ def test_train_says_what_it_will_do_and_nothing_of_tensorflow():
     out, err = process("train", text_config_file("run", steps_per_sample=3)).communicate()
     labels = [line.split()[0] for line in err.splitlines()]
     assert labels == ["devices", "mesh", "model", "data", "steps", "folder", "step", "step", "Step"]
-    assert "34,208 parameters" in err and "tok/s" in err
+    assert "21,504 parameters" in err and "tok/s" in err
     assert out.startswith("held-out loss ") and "\nsample:\n" in out
 
 
@@ -67,7 +67,7 @@ def test_a_run_can_be_inspected_and_evaluated_from_another_folder(capsys, monkey
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     described = json.loads(command(capsys, "inspect", "../run", "--json")[1])
-    assert (described["step"], described["parameters"], described["version"]) == (3, 34208, 1)
+    assert (described["step"], described["parameters"], described["version"]) == (3, 21504, 1)
     result = json.loads(
         command(capsys, "eval", "../run/checkpoint-00000003", "--json", "eval_batch_size=5")[1]
     )

@@ -10,7 +10,7 @@ from gpt_mesh import Estimator
 
 @pytest.fixture(scope="module")
 def estimator(tmp_path_factory):
-    return Estimator(small(model_path=tmp_path_factory.mktemp("run"), n_layer=1)).train(random_input_fn)
+    return Estimator(small(model_path=tmp_path_factory.mktemp("run"))).train(random_input_fn)
 
 
 def test_json_has_a_line_for_each_sample_of_each_prompt_and_prompt_file(estimator, capsys):

@@ -50,7 +50,7 @@ def situations():
 def estimator(tmp_path_factory):
     """It knows two of the passages by heart."""
     rows = [list(f"{text} ".encode() * 3)[:17] for text in PASSAGES[:2]]
-    config = small(train_steps=60, model_path=tmp_path_factory.mktemp("run"))
+    config = small(n_layer=2, train_steps=60, model_path=tmp_path_factory.mktemp("run"))
     return Estimator(config).train(lambda _: tf.data.Dataset.from_tensor_slices(rows).repeat())
 
 

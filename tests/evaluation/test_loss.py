@@ -60,7 +60,7 @@ def test_a_sliding_window_scores_each_token_once_with_more_context(text):
 
 
 def test_bits_per_byte_counts_the_real_bytes_of_the_scored_tokens(text):
-    estimator = Estimator(small(tokenizer="gpt2", n_vocab=None, n_layer=1))
+    estimator = Estimator(small(tokenizer="gpt2", n_vocab=None))
     result = estimator.evaluate(data=text)
     assert result["tokens"] == len(load_tokenizer("gpt2").encode(TEXT)) < len(TEXT)
     scored_bytes = len(TEXT.encode()) - len("Gr")  # Nothing predicts the first token.

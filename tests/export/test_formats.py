@@ -17,7 +17,7 @@ from gpt_mesh.export import hugging_face
 from gpt_mesh.mesh.shim import tf
 
 IDS = random_ids(4, 16)
-LOCAL = {"attention_types": ["global", "local"], "local_attention_radius": 5}
+LOCAL = {"n_layer": 2, "attention_types": ["global", "local"], "local_attention_radius": 5}
 
 
 def assert_loads_in_transformers(folder, estimator, class_name):
@@ -57,7 +57,7 @@ def test_a_model_trained_here_loads_in_transformers_with_the_same_logits(setting
 )
 def test_a_variant_exports_as_the_class_that_can_hold_it(settings, class_name, monkeypatch):
     monkeypatch.setattr(hugging_face, "SHARD_BYTES", 50_000)
-    estimator = perturbed(Estimator(small(**settings)))
+    estimator = perturbed(Estimator(small(n_layer=2, **settings)))
     estimator.export("out")
     assert Path("out/model.safetensors.index.json").exists()
     assert_loads_in_transformers("out", estimator, class_name)
@@ -68,10 +68,10 @@ def test_a_variant_exports_as_the_class_that_can_hold_it(settings, class_name, m
     [
         ({"macaron": True}, "macaron=true"),
         ({"rotary_emb": True}, "GPT2LMHeadModel, lacks rotary_emb=true"),
-        ({"moe_layers": [1]}, "moe_layers"),
+        ({"moe_layers": [0]}, "moe_layers"),
         ({"activation_function": "selu"}, "selu"),
         ({"architecture": "gpt_neo", "no_weight_tie": True}, "no_weight_tie"),
-        ({"architecture": "gpt_neo", "attention_types": ["linear", "global"]}, "linear"),
+        ({"architecture": "gpt_neo", "attention_types": ["linear"]}, "linear"),
         ({"architecture": "llama", **LOCAL}, "attention_types"),
     ],
 )
@@ -122,7 +122,7 @@ print(json.dumps([logits, [model.generate(prompts, **case)["ids"].numpy().tolist
 
 
 def test_a_saved_model_gives_our_logits_and_our_samples_without_gpt_mesh():
-    estimator = perturbed(Estimator(small(architecture="llama", n_layer=1, n_ctx=80, n_vocab=300)))
+    estimator = perturbed(Estimator(small(architecture="llama", n_ctx=80, n_vocab=300)))
     estimator.export("out", format="saved_model")
     ids = [random_ids(3, 5).tolist(), random_ids(1, 80).tolist()]
     prompts = ["Wow!!!", "", "long " * 14]
@@ -145,7 +145,7 @@ def test_a_saved_model_gives_our_logits_and_our_samples_without_gpt_mesh():
 
 
 def test_a_saved_model_of_any_variant_refuses_ids_that_it_has_no_place_for():
-    estimator = perturbed(Estimator(small(n_layer=1, macaron=True)))
+    estimator = perturbed(Estimator(small(macaron=True)))
     estimator.export("out", format="saved_model")
     model = tf.saved_model.load("out")
     np.testing.assert_allclose(model.logits(IDS), estimator.logits(IDS), atol=1e-4)

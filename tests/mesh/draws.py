@@ -3,7 +3,7 @@
 import math
 import random
 
-from support import DROPOUT, assert_same_run, small, trained
+from support import DROPOUT, small
 
 from gpt_mesh import InputError
 from gpt_mesh.config.layout import find_clash
@@ -39,7 +39,6 @@ def draw(seed):
         **DROPOUT,
         **rng.choice(MODELS),
         **rng.choice(OPTIMIZERS),
-        "n_layer": 1,
         "train_batch_size": 6,
         "lr": 0.003,
     }
@@ -63,19 +62,3 @@ def draw(seed):
         except InputError:  # An axis that does not divide its dimension.
             continue
         return numbers, placement
-
-
-class OneDevice:
-    """The runs to compare with, each made once."""
-
-    def __init__(self, folder):
-        self._folder, self._runs = folder, {}
-
-    def run(self, numbers):
-        key = repr(numbers)
-        if key not in self._runs:
-            self._runs[key] = trained(**numbers, model_path=str(self._folder / str(len(self._runs))))
-        return self._runs[key]
-
-    def check(self, numbers, placement):
-        return assert_same_run(trained(**numbers, **placement), self.run(numbers))

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 from mesh.replicas import ReplicaMesh
-from support import DROPOUT, TWO_BY_TWO, metrics_of, small, trained
+from support import DROPOUT, TWO_BY_TWO, assert_same_run, metrics_of, small, trained
 from tensorflow.python.eager import context
 
 from gpt_mesh import Estimator, InputError
@@ -14,7 +14,7 @@ from gpt_mesh.mesh.forms import Form
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.training import placing
 
-NUMBERS = {**DROPOUT, "n_layer": 1, "train_batch_size": 6}
+NUMBERS = {**DROPOUT, "train_batch_size": 6}
 PLACEMENTS = {
     "tensor": {**TWO_BY_TWO, "shard_state": "optimizer"},
     "gpt3": {
@@ -48,7 +48,7 @@ def test_the_whole_xla_step_on_four_replicas_follows_the_cpu(one_device, monkeyp
 
 
 @needs_xla
-@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("placement", ["tensor", pytest.param("gpt3", marks=pytest.mark.long)])
 def test_the_step_for_several_gpus_is_compiled_and_follows_the_cpu(one_device, monkeypatch, placement):
     one_device.run(NUMBERS)
     use_form(monkeypatch, Form.STRETCHES)
@@ -72,8 +72,9 @@ def test_the_step_for_several_gpus_is_compiled_and_follows_the_cpu(one_device, m
 def test_the_step_for_one_gpu_or_a_plug_in_follows_the_cpu(one_device, monkeypatch, form):
     expected = one_device.run(NUMBERS).predict("To be", max_new_tokens=8, top_p=0.9)
     use_form(monkeypatch, form)
-    one_device.check(NUMBERS, {})
-    assert trained(**NUMBERS).predict("To be", max_new_tokens=8, top_p=0.9) == expected
+    run = trained(**NUMBERS)
+    assert_same_run(run, one_device.run(NUMBERS))
+    assert run.predict("To be", max_new_tokens=8, top_p=0.9) == expected
 
 
 @needs_xla

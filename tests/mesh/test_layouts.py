@@ -8,11 +8,12 @@ from support import DROPOUT, TWO_BY_TWO, assert_same_bits, small, trained, weigh
 from gpt_mesh import Estimator
 from gpt_mesh.planning.plan import make_plan
 from gpt_mesh.training.placing import Machine
+from gpt_mesh.training.trainer import Trainer
 
-NUMBERS = {**DROPOUT, "n_layer": 1, "train_batch_size": 6}
+NUMBERS = {**DROPOUT, "train_batch_size": 6}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GPT_MESH_DRAWS", 8))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GPT_MESH_DRAWS", 4))))
 def test_any_placement_gives_the_numbers_of_one_device(one_device, seed, record_property, request):
     numbers, placement = draw(seed)
     one_device.run(numbers)
@@ -31,7 +32,7 @@ def test_gpt_neos_own_layouts_give_the_numbers_of_one_device(one_device, layout)
 
 
 def test_twenty_steps_with_dropout_on_two_by_two_follow_one_device(one_device):
-    one_device.check({**DROPOUT, "train_steps": 20, "lr": 0.001}, TWO_BY_TWO)
+    one_device.check({**DROPOUT, "n_layer": 2, "train_steps": 20, "lr": 0.001}, TWO_BY_TWO)
 
 
 @pytest.mark.parametrize(
@@ -52,9 +53,7 @@ def test_computing_norms_and_activations_again_saves_memory_and_changes_no_bit(m
 
 
 def test_a_vocabulary_of_50257_splits_four_ways(one_device):
-    one_device.check(
-        {"n_vocab": 50257, "n_layer": 1}, {"device_count": 4, "mesh_shape": "x:4", "layout": "vocab:x"}
-    )
+    one_device.check({"n_vocab": 50257}, {"device_count": 4, "mesh_shape": "x:4", "layout": "vocab:x"})
 
 
 def test_a_mesh_of_eight_is_refitted_to_one_device_with_one_line_saying_so(one_device, capsys):
@@ -65,7 +64,7 @@ def test_a_mesh_of_eight_is_refitted_to_one_device_with_one_line_saying_so(one_d
 
 def test_initial_weights_do_not_depend_on_the_layout():
     whole, split = (
-        weights_of(Estimator(small(**mesh))) for mesh in ({}, {**TWO_BY_TWO, "shard_state": "all"})
+        weights_of(Estimator(small(n_layer=2, **mesh))) for mesh in ({}, {**TWO_BY_TWO, "shard_state": "all"})
     )
     for name, value in whole.items():
         np.testing.assert_allclose(split[name], value, rtol=1e-6)
@@ -88,8 +87,11 @@ def test_each_device_holds_only_its_slice():
 
 def test_bytes_on_a_device_fall_with_state_sharding_and_tensor_parallelism():
     def held(**placement):
-        run = trained(n_vocab=256, train_steps=1, device_count=4, mesh_shape="x:4", **placement)._run
-        return sum(variable.slices[0].numpy().nbytes for variable in run._trainer.state.values())
+        config = small(n_layer=2, n_vocab=256, device_count=4, mesh_shape="x:4", **placement)
+        machine = Machine(config)
+        plan = make_plan(config, machine.hardware)
+        trainer = Trainer(config, machine.place(config, plan.layout), plan.batching, None)
+        return sum(variable.slices[0].numpy().nbytes for variable in trainer.state.values())
 
     # Weights and two moments; vectors, 2% of this model, are not sharded.
     whole = held(layout="batch:x")

@@ -11,7 +11,6 @@ from support import DROPOUT, TWO_BY_TWO, assert_same_run, metrics_of, text_confi
 from gpt_mesh import Estimator, InputError
 from gpt_mesh.mesh import cluster
 
-NUMBERS = {**DROPOUT, "n_layer": 1}
 TWO_EACH = {**TWO_BY_TWO, "device_count": 2, "shard_state": "all"}
 
 
@@ -22,8 +21,8 @@ def network():
 
 
 def test_two_hosts_of_tf_config_match_one_device_and_another_mesh_goes_on(network):
-    hosts = network.start_two("train", text_config_file("hosts", **NUMBERS, **TWO_EACH, train_steps=3))
-    expected = Estimator(text_config("alone", **NUMBERS, train_steps=3)).train()
+    hosts = network.start_two("train", text_config_file("hosts", **DROPOUT, **TWO_EACH, train_steps=3))
+    expected = Estimator(text_config("alone", **DROPOUT, train_steps=3)).train()
     (first, progress), second = finish(hosts)
     assert "4 x CPU" in progress and "2 processes" in progress and "every interface" not in progress
     assert float(first.split()[-1]) == pytest.approx(metrics_of(expected)[-1]["eval_loss"], abs=2e-4)
@@ -34,11 +33,11 @@ def test_two_hosts_of_tf_config_match_one_device_and_another_mesh_goes_on(networ
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
 def test_mpirun_continues_a_checkpoint_of_one_device(network):
-    Estimator(text_config("hosts", **NUMBERS, train_steps=2)).train()
-    config = text_config_file("hosts", **NUMBERS, **TWO_EACH, train_steps=4)
+    Estimator(text_config("hosts", **DROPOUT, train_steps=2)).train()
+    config = text_config_file("hosts", **DROPOUT, **TWO_EACH, train_steps=4)
     launch = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 2]
     mpirun = network.start([*launch, sys.executable, "-m", "gpt_mesh", "train", config])
-    expected = Estimator(text_config("alone", **NUMBERS, train_steps=4)).train()
+    expected = Estimator(text_config("alone", **DROPOUT, train_steps=4)).train()
     assert "2 processes" in finish([mpirun])[0][1]
     assert_same_run(Estimator.load("hosts"), expected)
     assert not list(Path("hosts").glob(".launch*"))

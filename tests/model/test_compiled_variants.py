@@ -11,7 +11,6 @@ from gpt_mesh.mesh.forms import Form
 from gpt_mesh.training import placing
 
 ALL = {
-    "n_layer": 1,
     "attention_types": ["linear"],
     **EXPERTS,
     "moe_layers": [0],
@@ -27,7 +26,7 @@ def on_the_cpu(tmp_path_factory):
 
 
 @needs_xla
-@pytest.mark.parametrize("form", [Form.WHOLE, Form.STRETCHES])
+@pytest.mark.parametrize("form", [Form.WHOLE, pytest.param(Form.STRETCHES, marks=pytest.mark.long)])
 def test_the_step_and_the_samples_of_gpus_follow_the_cpu(on_the_cpu, monkeypatch, form):
     expected = on_the_cpu.predict("To be", max_new_tokens=6)
     use_form(monkeypatch, form)

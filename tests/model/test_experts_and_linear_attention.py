@@ -43,11 +43,11 @@ def planned(**overrides):
 
 
 def test_many_experts_cost_little_more_than_two():
-    shape = {"n_ctx": 1024, "n_embd": 512, "n_layer": 1, "moe_layers": [0], "attention_types": ["none"]}
+    shape = {"n_ctx": 1024, "n_embd": 512, "moe_layers": [0], "attention_types": ["none"]}
     two, many = (planned(**shape, moe_params={"moe_num_experts": count}) for count in (2, 32))
     assert many.parameters > 10 * two.parameters and many.flops < 1.1 * two.flops
 
 
 def test_linear_attentions_time_and_memory_grow_with_the_context_and_not_its_square():
-    short, long = (planned(attention_types=["linear"] * 2, n_ctx=n) for n in (2048, 16384))
+    short, long = (planned(attention_types=["linear"], n_ctx=n) for n in (2048, 16384))
     assert long.flops < 8.1 * short.flops and long.activations < 8.1 * short.activations

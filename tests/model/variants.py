@@ -41,7 +41,7 @@ VARIANTS = {
 
 
 def with_reference(**overrides):
-    estimator = perturbed(Estimator(small(**overrides)))
+    estimator = perturbed(Estimator(small(**{"n_layer": 2} | overrides)))
     return estimator, Reference(estimator.config, weights_of(estimator))
 
 

@@ -4,12 +4,10 @@ import torch
 from reference import Reference
 from support import (
     TWO_BY_TWO,
-    assert_same_run,
     metrics_of,
     random_ids,
     relative_error,
     small,
-    trained,
     weights_of,
 )
 
@@ -20,21 +18,18 @@ MUON = {
     "opt_name": "muon",
     "architecture": "llama",
     "qk_norm": True,
+    "n_layer": 2,
     "moe_layers": [1],
     "moe_params": {"moe_num_experts": 4},
     "lr": 0.003,
 }
 
 
-@pytest.fixture(scope="module")
-def one_device(tmp_path_factory):
-    return trained(**MUON, model_path=str(tmp_path_factory.mktemp("muon")))
-
-
 def test_steps_equal_pytorchs_muon_with_adamw_for_the_rest(one_device, monkeypatch):
     # PyTorch orthogonalizes in bfloat16, whose rounding would hide a mistake.
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
-    config, before = one_device.config, weights_of(Estimator(small(**MUON)))
+    run = one_device.run(MUON)
+    config, before = run.config, weights_of(Estimator(small(**MUON)))
     reference = Reference(config, before)
     matrices, tables, vectors = [], [], []
     for name, weight in reference.weights.items():
@@ -60,8 +55,8 @@ def test_steps_equal_pytorchs_muon_with_adamw_for_the_rest(one_device, monkeypat
             optimizer.step()
         for weight in reference.weights.values():
             weight.grad = None
-    np.testing.assert_allclose(metrics_of(one_device, "loss"), losses, rtol=1e-5)
-    ours, theirs = weights_of(one_device), reference.values()
+    np.testing.assert_allclose(metrics_of(run, "loss"), losses, rtol=1e-5)
+    ours, theirs = weights_of(run), reference.values()
     for name in before:
         assert relative_error(ours[name] - before[name], theirs[name] - before[name]) < 2e-3, name
 
@@ -69,13 +64,14 @@ def test_steps_equal_pytorchs_muon_with_adamw_for_the_rest(one_device, monkeypat
 @pytest.mark.parametrize(
     "placement",
     [
-        {"shard_state": "optimizer"},
+        pytest.param({"shard_state": "optimizer"}, marks=pytest.mark.long),
         {"layout": "batch:x,experts:x,embd:y", "shard_state": "all"},
     ],
 )
 def test_any_mesh_and_state_sharding_give_the_numbers_of_one_device(one_device, placement, monkeypatch):
+    one_device.run(MUON)
     monkeypatch.setattr("gpt_mesh.optim.muon._STACK_ELEMENTS", 8192)
-    assert_same_run(trained(**MUON, **TWO_BY_TWO | placement), one_device)
+    one_device.check(MUON, TWO_BY_TWO | placement)
 
 
 @pytest.mark.parametrize(("name", "most"), [("tiny_modern", 828_672), ("gpt2_small_modern", 124_439_808)])

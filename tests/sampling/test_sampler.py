@@ -50,7 +50,7 @@ def reciter(tmp_path_factory):
     """It says VERSE over and over, and ends a text at a question mark."""
     text = list(VERSE.encode()) * 4
     rows = [text[start : start + 17] for start in range(16)] + [[*b"Why?", 256] * 3 + [*b"Wh"]] * 4
-    config = small(train_steps=80, train_batch_size=20, model_path=tmp_path_factory.mktemp("run"))
+    config = small(n_layer=2, train_steps=80, train_batch_size=20, model_path=tmp_path_factory.mktemp("run"))
     return Estimator(config).train(lambda _: tf.data.Dataset.from_tensor_slices(rows).repeat())
 
 
@@ -71,7 +71,7 @@ def reciter(tmp_path_factory):
     ids=["gpt2", "llama", "gpt_neo", "shared"],
 )
 def test_cached_decoding_agrees_with_uncached_within_the_context_and_past_it(settings):
-    estimator = model(**settings)
+    estimator = model(n_layer=2, **settings)
     count = estimator.config.n_ctx + 4
     results = estimator.predict(PROMPTS[:2], temperature=0, max_new_tokens=count)
     assert ids_of(results) == [uncached(estimator, prompt.encode(), count) for prompt in PROMPTS[:2]]
@@ -108,7 +108,7 @@ def test_prompts_of_different_lengths_each_get_the_text_that_they_get_alone():
 
 
 def test_id_0_is_a_token_and_not_padding():
-    estimator = perturbed(Estimator(small(tokenizer="gpt2", n_vocab=None, n_layer=1)), std=0.3)
+    estimator = perturbed(Estimator(small(tokenizer="gpt2", n_vocab=None)), std=0.3)
     tokenizer = load_tokenizer("gpt2")
     assert tokenizer.encode("Wow!")[-1] == 0
     for prompt in "Wow!!!", "Wow!", "!":

@@ -6,6 +6,7 @@ import pytest
 from support import DROPOUT, metrics_of, random_ids, random_input_fn, small, text_config, trained
 
 from gpt_mesh import Estimator, Hook, InputError
+from gpt_mesh.checkpoint.source import Progress
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.ops import random
 
@@ -67,25 +68,24 @@ def test_an_input_fn_that_ends_early_saves_and_says_so(capsys):
     assert Path(estimator.config.model_path, "checkpoint-00000002/checkpoint.json").exists()
 
 
-def test_a_finished_run_says_so_and_changes_nothing(capsys):
-    config = trained().config
+def test_a_finished_run_says_so_and_changes_nothing(one_device, capsys):
+    config = one_device.copy("run")
     Estimator(config).train(random_input_fn)
     assert "at step 3 already" in capsys.readouterr().err and len(metrics_of(config.model_path)) == 3
 
 
-def test_float16_retries_an_overflow_instead_of_skipping_the_batch(monkeypatch):
-    from gpt_mesh.checkpoint.source import Progress
-
+def test_float16_retries_an_overflow_instead_of_skipping_the_batch(one_device, monkeypatch):
+    expected = one_device.run()
     monkeypatch.setattr("gpt_mesh.training.run.Progress", lambda: Progress(loss_scale=2.0**24))
     run = trained(precision="float16")
     assert run._run.progress.loss_scale < 2.0**22
-    np.testing.assert_allclose(metrics_of(run, "grad_norm"), metrics_of(trained(), "grad_norm"), rtol=0.01)
+    np.testing.assert_allclose(metrics_of(run, "grad_norm"), metrics_of(expected, "grad_norm"), rtol=0.01)
 
 
 def test_log_grads_adds_norms_that_make_up_the_whole():
     line = metrics_of(trained(log_grads=True))[0]
     norms = [value for key, value in line.items() if key.startswith("grad_norm/")]
-    assert len(norms) == 36 and np.linalg.norm(norms) == pytest.approx(line["grad_norm"], rel=1e-5)
+    assert len(norms) == 20 and np.linalg.norm(norms) == pytest.approx(line["grad_norm"], rel=1e-5)
 
 
 def test_logits_of_a_prefix_do_not_depend_on_what_follows():

@@ -5,7 +5,6 @@ import os
 import random
 import resource
 import signal
-import subprocess
 import time
 from pathlib import Path
 
@@ -25,20 +24,19 @@ from support import (
     weights_of,
 )
 
-from gpt_mesh import Estimator, Hook, InputError, files
+from gpt_mesh import Estimator, Hook, InputError, files, runtime
 from gpt_mesh.errors import RunError
-from gpt_mesh.training import lock
+from gpt_mesh.training import lock, signals
 from gpt_mesh.training.trainer import Trainer
 
 SHARDED = {
     **DROPOUT,
-    "n_layer": 1,
     "mesh_shape": "x:2",
     "layout": "batch:x",
     "shard_state": "all",
     "eval_steps": 0,
 }
-KILLS = int(os.environ.get("GPT_MESH_KILLS", 3))
+KILLS = int(os.environ.get("GPT_MESH_KILLS", 2))
 
 
 def steps_logged(folder):
@@ -79,7 +77,7 @@ def test_a_killed_host_ends_the_other_and_a_signal_stops_both_at_one_saved_step(
     settings, rng = {**SHARDED, "steps_per_checkpoint": 2, "train_steps": 10**6}, random.Random(0)
     config = text_config_file("killed", **settings)
     with private_network() as network:
-        for index in range(KILLS // 3):
+        for index in range(max(1, KILLS // 3)):
             hosts = network.start_two("train", config)
             wait_for_a_new_step("killed", hosts[0])
             time.sleep(rng.uniform(0, 0.5))
@@ -90,13 +88,11 @@ def test_a_killed_host_ends_the_other_and_a_signal_stops_both_at_one_saved_step(
             assert "Another host stopped answering" in err and "Traceback" not in err
         hosts = network.start_two("train", config)
         wait_for_a_new_step("killed", hosts[0])
-        listening = subprocess.run(
-            [*network.prefix, "sh", "-c", "ss -ltnH || true"], capture_output=True, text=True
-        )
-        assert all("%lo:" in line for line in listening.stdout.splitlines())
+        listening = network.listening()
         hosts[1].terminate()
         last = int(finish(hosts, status=1)[0][1].split("Step ")[-1].split()[0])
     assert last == steps_logged("killed")
+    assert listening == ["%lo:7001", "%lo:7002"]
     unbroken = text_config("unbroken", **settings | {"steps_per_checkpoint": 0, "device_count": 2})
     assert_same_bits(Estimator.load("killed"), Estimator(unbroken).train(max_steps=last))
 
@@ -104,17 +100,28 @@ def test_a_killed_host_ends_the_other_and_a_signal_stops_both_at_one_saved_step(
 @pytest.mark.parametrize(
     ("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
-def test_a_signal_finishes_the_step_and_saves(number, ending):
+def test_a_signal_finishes_the_step_and_saves(one_device, number, ending):
     class Interrupt(Hook):
         def after_step(self, metrics):
-            if metrics["step"] == 2:
-                os.kill(os.getpid(), number)
+            if metrics["step"] == 3:
+                for _ in range(2):  # As `timeout` sends it.
+                    os.kill(os.getpid(), number)
 
     handler = signal.getsignal(number)
     with pytest.raises(ending):
         Estimator(small(train_steps=9, model_path="run")).train(random_input_fn, hooks=[Interrupt()])
     assert signal.getsignal(number) == handler
-    assert_same_bits(Estimator.load("run"), trained(train_steps=3))
+    assert_same_bits(Estimator.load("run"), one_device.run())
+
+
+def test_a_second_ctrl_c_from_python_does_not_wait_for_a_save(monkeypatch):
+    monkeypatch.setattr(runtime, "_owns_process", False)
+    monkeypatch.setattr(signals, "_ECHO_SECONDS", -1)
+    with signals.caught() as caught:
+        signal.raise_signal(signal.SIGINT)
+        assert caught == [signal.SIGINT]
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
 
 
 def poison(monkeypatch, steps):
@@ -147,16 +154,16 @@ def test_a_run_that_stays_not_finite_stops_with_a_diagnosis(monkeypatch):
     assert all(np.isfinite(x).all() for x in weights_of(Estimator.load("run")).values())
 
 
-def test_a_full_disk_gives_a_clear_message_and_loses_nothing_saved():
+def test_a_full_disk_gives_a_clear_message_and_loses_nothing_saved(one_device):
     estimator, limits = trained(model_path="run"), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
         with pytest.raises(RunError, match=r"checkpoint-00000004: could not be written.*intact"):
             estimator.train(random_input_fn, max_steps=4)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [path.name for path in Path("run").glob("checkpoint-*")] == ["checkpoint-00000003"]
-    assert_same_bits(estimator.train(random_input_fn, max_steps=4), trained(train_steps=4))
+    assert_same_bits(estimator.train(random_input_fn, max_steps=4), one_device.run({"train_steps": 4}))
 
 
 def test_running_out_of_memory_gives_a_clear_message():

@@ -55,21 +55,22 @@ def test_resume_with_another_batch_size_skips_and_repeats_no_sequence(monkeypatc
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"n_layer": 3}, "n_layer is 2, and this config's 3.*model_path"),
+        ({"n_layer": 3}, "n_layer is 1, and this config's 3.*model_path"),
         ({"n_ctx": 8}, "n_ctx 16, and this config 8"),
         ({"opt_name": "adafactor"}, "another optimizer.*init_from"),
     ],
 )
-def test_resume_with_another_model_names_the_key_and_both_values(change, message):
-    config = trained().config
+def test_resume_with_another_model_names_the_key_and_both_values(one_device, change, message):
+    config = one_device.copy("run")
     with pytest.raises(InputError, match=message):
         Estimator(config.replace(**change)).train(random_input_fn, max_steps=9)
     assert len(metrics_of(config.model_path)) == 3
 
 
-def test_a_run_opened_with_a_shorter_context_does_not_resume_with_it():
+def test_a_run_opened_with_a_shorter_context_does_not_resume_with_it(one_device):
+    one_device.copy("run")
     with pytest.raises(InputError, match="n_ctx 16, and this config 8"):
-        Estimator.load(trained().config.model_path, n_ctx=8).train(random_input_fn, max_steps=9)
+        Estimator.load("run", n_ctx=8).train(random_input_fn, max_steps=9)
 
 
 def test_other_data_is_refused_in_the_default_folder_and_announced_in_a_named_one(capsys):
@@ -100,7 +101,7 @@ def test_steps_that_were_never_saved_are_logged_once():
 def test_a_run_records_its_settings_versions_and_data():
     Estimator(text_config("run")).train()
     record = json.loads(Path("run/run.json").read_text())
-    assert record["config"]["n_layer"] == 2 and record["config"]["beta2"] == 0.95
+    assert record["config"]["n_layer"] == 1 and record["config"]["beta2"] == 0.95
     assert record["versions"]["tensorflow"].startswith("2.") and record["data_fingerprint"]
 
 

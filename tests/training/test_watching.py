@@ -21,7 +21,7 @@ def drawn(folder, curve="training"):
 
 
 def test_tensorboard_and_the_plot_show_each_step_once_after_a_run_died_and_resumed():
-    config = small(steps_per_checkpoint=2, peak_tflops=0.5, profile_steps=[2, 3])
+    config = small(n_layer=2, steps_per_checkpoint=2, peak_tflops=0.5, profile_steps=[2, 3])
     Estimator(config).train(random_input_fn)
     (profile,) = Path(config.model_path).glob("plugins/profile/*/*.xplane.pb")
     assert b"MatMul" in profile.read_bytes()
