@@ -1,4 +1,6 @@
 import atexit
+import gc
+import importlib
 import os
 import shutil
 import tempfile
@@ -22,11 +24,14 @@ if "TF_XLA_FLAGS" not in os.environ:  # Otherwise each virtual device compiles e
         "--tf_xla_disable_constant_folding"
     )
 
-# Before any test touches TensorFlow, which fixes the number of virtual devices.
-from support import OneDevice
 
-from gpt_mesh.mesh import forms
-from gpt_mesh.ops import attention_blocks
+def pytest_collectstart():
+    """Before any test touches TensorFlow, which fixes the number of virtual devices. xdist's controller skips it."""
+    importlib.import_module("gpt_mesh.mesh.shim")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection would visit all of PyTorch, JAX and TensorFlow.
 
 
 @pytest.fixture(autouse=True)
@@ -38,12 +43,17 @@ def empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def one_device(tmp_path_factory):
+    from support import OneDevice
+
     return OneDevice(tmp_path_factory.mktemp("one-device"))
 
 
 @pytest.fixture
 def compiled_kernels(monkeypatch):
     """Treats a test's small tensors as a real model's are treated."""
+    from gpt_mesh.mesh import forms
+    from gpt_mesh.ops import attention_blocks
+
     monkeypatch.setattr(forms, "PLAIN_ELEMENTS", 0)
     attention_blocks._traced_once.cache_clear()
     yield

@@ -16,6 +16,13 @@ fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 0x41))  # Bri
 print(flush=True)
 sys.stdin.read()
 """
+# A dead host is sometimes noticed only by its silence, and a test need not sit through the usual minute.
+_IMPATIENT = """
+from gpt_mesh.cli.main import main
+from gpt_mesh.mesh import cluster
+cluster.SILENCE_SECONDS = 15
+main()
+"""
 
 
 class Network:
@@ -35,7 +42,7 @@ class Network:
         """The command line, as two hosts of TF_CONFIG."""
         cluster = {"worker": ["127.0.0.1:7001", "127.0.0.1:7002"]}
         tasks = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}}) for i in range(2)]
-        return [self.start([sys.executable, "-m", "gpt_mesh", *arguments], TF_CONFIG=task) for task in tasks]
+        return [self.start([sys.executable, "-c", _IMPATIENT, *arguments], TF_CONFIG=task) for task in tasks]
 
 
 @contextlib.contextmanager

@@ -39,7 +39,9 @@ def use_form(monkeypatch, form):
 
 
 @needs_xla
-@pytest.mark.parametrize(("placement", "iterations"), [("tensor", 1), ("gpt3", 2)])
+@pytest.mark.parametrize(
+    ("placement", "iterations"), [pytest.param("tensor", 1, marks=pytest.mark.long), ("gpt3", 2)]
+)
 def test_the_whole_xla_step_on_four_replicas_follows_the_cpu(one_device, monkeypatch, placement, iterations):
     one_device.run(NUMBERS)
     monkeypatch.setattr(placing, "Mesh", ReplicaMesh)

@@ -26,7 +26,8 @@ def on_the_cpu(tmp_path_factory):
 
 
 @needs_xla
-@pytest.mark.parametrize("form", [Form.WHOLE, pytest.param(Form.STRETCHES, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("form", [Form.WHOLE, Form.STRETCHES])
 def test_the_step_and_the_samples_of_gpus_follow_the_cpu(on_the_cpu, monkeypatch, form):
     expected = on_the_cpu.predict("To be", max_new_tokens=6)
     use_form(monkeypatch, form)

@@ -20,7 +20,9 @@ from gpt_mesh import Config, Estimator, Hook, InputError
 from gpt_mesh.training.trainer import Trainer
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "precision", ["float32", "bfloat16", pytest.param("float16", marks=pytest.mark.long)]
+)
 def test_ten_steps_a_stop_and_ten_more_give_the_bits_of_twenty(precision):
     settings = {**DROPOUT, "train_steps": 20, "lr_decay": "cosine", "warmup_steps": 5, "precision": precision}
     Estimator(text_config("stopped", **settings)).train(max_steps=10)
