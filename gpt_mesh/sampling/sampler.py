@@ -45,9 +45,8 @@ class Sampler:
         size = min(self._batch_size, len(samples)) or 1
         rows = self._model.mesh.layout.share(size)
         steps = _STREAMED_STEPS if listener else STEPS_PER_CALL
-        flipped = functools.cache(
-            lambda: self._flipped(rows)
-        )  # For this call only: training moves the weights.
+        # Kept for this call only, since training moves the weights.
+        flipped = functools.cache(lambda: self._flipped(rows))
         for first in range(0, len(samples), size):
             batch = samples[first : first + size]
             for tokens in self._draw(batch, options, rows, steps, flipped):

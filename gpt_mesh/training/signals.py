@@ -60,9 +60,9 @@ def _answered_at_once() -> Iterator[None]:
                 continue
             if first_at is None:
                 first_at = time.monotonic()
-                note("Finishing the step and saving. To stop at once, interrupt again.")
+                _tell("Finishing the step and saving. To stop at once, interrupt again.")
             elif time.monotonic() - first_at > _ECHO_SECONDS:
-                note("Stopped without saving. The same command resumes from the last checkpoint.")
+                _tell("Stopped without saving. The same command resumes from the last checkpoint.")
                 os._exit(1)
 
     writer.setblocking(False)
@@ -76,3 +76,8 @@ def _answered_at_once() -> Iterator[None]:
         watcher.join()
         writer.close()
         reader.close()
+
+
+def _tell(message: str) -> None:
+    with contextlib.suppress(OSError):  # Ctrl-C also ends a `tee` that was reading.
+        note(message)
