@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpt_mesh.config import limits
@@ -24,6 +24,12 @@ TENSORS = {
     "the logits": ("batch", "sequence", "vocab"),
     "the experts' weights": ("experts", "embd", "expert_hidden"),
     "the experts' activations": ("batch", "sequence", "expert_hidden"),
+}
+# A loop over layers stacks their tensors. The embeddings and the head lie outside it.
+TENSORS |= {
+    f"the stack of {name}": ("layers", *dimensions)
+    for name, dimensions in TENSORS.items()
+    if not {"vocab", "embed_sequence"}.intersection(dimensions)
 }
 DIMENSIONS = tuple(dict.fromkeys(itertools.chain(*TENSORS.values())))
 
@@ -148,6 +154,7 @@ def fixed_sizes(model: ModelSettings) -> dict[str, int]:
     """The sizes that an axis must divide. `batch` and `vocab` are absent because they are padded."""
     experts = {"experts": model.experts.moe_num_experts, "expert_hidden": model.expert_size}
     return {
+        "layers": 1 if model.share_parameters else repeats_of(model.layer_types),
         "sequence": model.n_ctx,
         "memory_length": model.n_ctx,
         "embed_sequence": model.positions,
@@ -157,6 +164,12 @@ def fixed_sizes(model: ModelSettings) -> dict[str, int]:
         "intermediate_expanded": model.inner_size,
         **(experts if model.moe_layers else {}),
     }
+
+
+def repeats_of(kinds: Sequence[Hashable]) -> int:
+    """The most equal parts that the layers fall into."""
+    size = len(kinds)
+    return next(size // n for n in range(1, size + 1) if size % n == 0 and kinds[n:] == kinds[: size - n])
 
 
 def find_misfit(layout: Layout, sizes: Mapping[str, int]) -> str | None:
@@ -170,8 +183,9 @@ def find_misfit(layout: Layout, sizes: Mapping[str, int]) -> str | None:
                 *(sizes[name] for name, other in layout.rules if other == axis and name in sizes)
             )
             working = [str(size) for size in range(1, min(common, 4096) + 1) if common % size == 0]
+            unit = " (counted in like groups, each with weights of its own)" * (dimension == "layers")
             return (
-                f'layout: "{dimension}" has size {sizes[dimension]}, which "{axis}:{axes[axis]}" does not divide. '
-                f'Sizes of "{axis}" that would work: {", ".join(working)}.'
+                f'layout: "{dimension}" has size {sizes[dimension]}{unit}, which "{axis}:{axes[axis]}" '
+                f'does not divide. Sizes of "{axis}" that would work: {", ".join(working)}.'
             )
     return None

@@ -5,6 +5,7 @@ from typing import Any
 
 from gpt_mesh.config.declare import of_kind, setting
 from gpt_mesh.config.layout import parse_mesh_shape, parse_rules
+from gpt_mesh.errors import InputError
 
 
 def _mesh_shape(key: str, value: Any) -> str:
@@ -53,3 +54,9 @@ class MeshSettings:
         True, "The same bits on every run and resume; `false` allows a GPU kernels that do not repeat."
     )
     check_memory: bool = setting(True, "Stop a run that is not expected to fit; `false` tries anyway.")
+
+    def __post_init__(self) -> None:
+        if self.scan_layers is False and "layers" in dict(parse_rules(self.layout) or ()):
+            raise InputError(
+                'scan_layers: a layout that splits "layers" needs the loop. Drop one of the two.'
+            )

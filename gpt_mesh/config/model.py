@@ -2,14 +2,26 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpt_mesh.config import limits
 from gpt_mesh.config.declare import list_of, of_kind, one_of, setting, show
 from gpt_mesh.config.rotary import RotaryScaling, parse_scaling
 from gpt_mesh.errors import InputError
 
-ACTIVATIONS = ("gelu", "gelu_erf", "relu", "silu", "sigmoid", "tanh", "selu", "elu", "softplus", "mish")
+ACTIVATIONS = (
+    "gelu",
+    "gelu_erf",
+    "relu",
+    "relu2",
+    "silu",
+    "sigmoid",
+    "tanh",
+    "selu",
+    "elu",
+    "softplus",
+    "mish",
+)
 ATTENTION_KINDS = ("global", "local", "linear", "none")
 
 # The declared defaults are gpt-neo's, so that its configs keep their meaning.
@@ -122,6 +134,14 @@ def _experts(key: str, value: Any) -> Experts:
     return Experts(**given)
 
 
+class LayerType(NamedTuple):
+    """All in which one layer's graph can differ from another's."""
+
+    attention: str
+    has_experts: bool
+    embeds_values: bool
+
+
 def _shape(default: Any, help: str, **rules: Any) -> Any:
     return setting(default, help, structural=True, **rules)
 
@@ -172,6 +192,11 @@ class ModelSettings:
         None, "Softmax attention's scores become cap x tanh(score / cap).", least=0.001
     )
     qk_norm: bool = _shape(False, "RMS-normalize each head's queries and keys.")
+    value_embeddings: tuple[int, ...] | None = _shape(
+        None,
+        "Layers, from 0, that add a token embedding of their own to attention's values.",
+        parse=list_of(int),
+    )
     rotary_emb: bool = _shape(False, "Rotary positions instead of learned ones.")
     rotary_base: float = _shape(10000.0, "Base of the rotary frequencies.", least=1)
     local_rotary_base: float | None = _shape(
@@ -188,7 +213,9 @@ class ModelSettings:
     )
 
     activation_function: str = _shape(
-        "gelu", "The MLP's activation; `gelu` is the tanh form.", choices=ACTIVATIONS
+        "gelu",
+        "The MLP's activation; `gelu` is the tanh form, and `relu2` the squared ReLU.",
+        choices=ACTIVATIONS,
     )
     mlp_glu: bool = _shape(False, "A gated MLP, in experts too; with `silu` this is SwiGLU.")
     macaron: bool = _shape(False, "Half an MLP before attention and half after.")
@@ -216,6 +243,7 @@ class ModelSettings:
     scale_by_depth: bool = setting(
         False, "Start the projections into the residual stream smaller in deep models."
     )
+    zero_init_outputs: bool = setting(False, "Start the projections into the residual stream at zero.")
     scale_by_in: bool = setting(False, "Divide the MLP's initial weights by the root of their input width.")
     embed_dropout: float = setting(0.0, "Dropout on embeddings.", least=0, below=1)
     attn_dropout: float = setting(0.0, "Dropout on attention weights.", least=0, below=1)
@@ -254,6 +282,11 @@ class ModelSettings:
         return self.attention_types or ("global",) * self.n_layer
 
     @property
+    def layer_types(self) -> list[LayerType]:
+        experts, embedded = set(self.moe_layers or ()), set(self.value_embeddings or ())
+        return [LayerType(kind, i in experts, i in embedded) for i, kind in enumerate(self.layer_kinds)]
+
+    @property
     def experts(self) -> Experts:
         return self.moe_params or Experts()
 
@@ -272,6 +305,7 @@ class ModelSettings:
             "attention_types": self.layer_kinds,
             "query_pre_attn_scalar": None if scalar == self.features_per_head else scalar,
             "rotary_scaling": self.rotary_scaling and self.rotary_scaling.spelled_out(self.positions),
+            "value_embeddings": tuple(sorted(set(self.value_embeddings or ()))) or None,
             "moe_layers": self.moe_layers or None,
             "moe_params": vars(self.experts) if self.moe_layers else None,
         }
@@ -315,10 +349,14 @@ class ModelSettings:
                 raise InputError(f"axial_pos_emb: needs two sizes whose product covers n_ctx {self.n_ctx}.")
             if max(sizes) > limits.CONTEXT:
                 raise InputError(f"axial_pos_emb: a size must be at most {limits.CONTEXT}, not {max(sizes)}.")
-        for layer in self.moe_layers or ():
-            if not 0 <= layer < self.n_layer:
-                raise InputError(
-                    f"moe_layers: there is no layer {layer}; they run from 0 to {self.n_layer - 1}."
-                )
+        for key in "moe_layers", "value_embeddings":
+            for layer in getattr(self, key) or ():
+                if not 0 <= layer < self.n_layer:
+                    raise InputError(
+                        f"{key}: there is no layer {layer}; they run from 0 to {self.n_layer - 1}."
+                    )
+        for layer in self.value_embeddings or ():
+            if self.layer_kinds[layer] == "none":
+                raise InputError(f"value_embeddings: layer {layer} has no attention. Leave it out.")
         if self.scalenorm and self.rmsnorm:
             raise InputError("scalenorm and rmsnorm are two kinds of norm. Set one of them to false.")

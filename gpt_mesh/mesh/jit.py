@@ -111,6 +111,11 @@ def loop(condition: Callable[..., Any], body: Callable[..., Any], state: Any) ->
         return tf.while_loop(condition, step, state, parallel_iterations=1)
 
 
+def when(condition: tf.Tensor, body: Callable[[Any], Any], state: Any) -> Any:
+    """`body(state)` or `state`. It is a loop of at most one pass, since XLA updates a loop's state in place."""
+    return loop(lambda is_due, _: is_due, lambda _, state: (False, body(state)), (condition, state))[1]
+
+
 def after(tensors: Sequence[tf.Tensor]) -> tf.Operation:
     """A point in the program at which `tensors` are ready. Under `CLUSTERS` it also ends XLA's cluster."""
     with compiled(False), tf.control_dependencies(tensors):

@@ -94,7 +94,7 @@ class Sharding:
             self,
             shape=(count, *self.shape),
             padded=(count, *self.padded),
-            axes=((), *self.axes),
+            axes=(self.layout.axes_of("layers"), *self.axes),
             layers=layers,
         )
 

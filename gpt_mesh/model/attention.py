@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from gpt_mesh import ops
 from gpt_mesh.mesh.shim import mtf
-from gpt_mesh.model.layers import dense, depth_factor, linear, rms_norm
+from gpt_mesh.model.layers import dense, depth_factor, linear, output_std, rms_norm, value_embedding
 from gpt_mesh.model.rotary import rotation
 from gpt_mesh.model.scope import Scope
 from gpt_mesh.model.variants import STD
@@ -22,7 +22,7 @@ INITS: dict[str, Callable[[Scope], tuple[float, float]]] = {
 }
 
 
-def attention(scope: Scope, x: mtf.Tensor, kind: str) -> mtf.Tensor:
+def attention(scope: Scope, x: mtf.Tensor, kind: str, embeds_values: bool = False) -> mtf.Tensor:
     settings, dims = scope.settings, scope.dims
     batch, sequence, embd = x.shape.dims
     std, std_out = INITS[scope.variant.attention_init](scope)
@@ -45,13 +45,21 @@ def attention(scope: Scope, x: mtf.Tensor, kind: str) -> mtf.Tensor:
 
     query = projection("query", [dims.heads, dims.group], std_query)
     q, k, v = ops.project(x, [query, *(projection(name, [dims.heads], std) for name in ("key", "value"))])
+    if embeds_values:
+        v = ops.add(v, value_embedding(scope))
     q, k, v = by_head("query", q), by_head("key", k), by_head("value", v)
     k, v = (ops.rename(y, "sequence", "memory_length") for y in (k, v))
     if scope.cache:
         k, v = scope.cache.extend(scope.site, k, v)
     y = ops.rename(MIXERS[kind](scope, q, k, v), WHOLE_HEAD, dims.features.name)
     heads = [dims.heads, dims.group, dims.features]
-    return dense(scope.child("output"), ops.arrange(y, [batch, sequence, *heads]), heads, [embd], std_out)
+    return dense(
+        scope.child("output"),
+        ops.arrange(y, [batch, sequence, *heads]),
+        heads,
+        [embd],
+        output_std(scope, std_out),
+    )
 
 
 def global_attention(scope: Scope, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor) -> mtf.Tensor:

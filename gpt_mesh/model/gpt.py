@@ -3,17 +3,17 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from gpt_mesh import ops
 from gpt_mesh.config import ModelSettings
+from gpt_mesh.config.model import LayerType
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.model import layers
 from gpt_mesh.model.attention import attention
 from gpt_mesh.model.experts import mixture_of_experts
 from gpt_mesh.model.layers import NORMS
 from gpt_mesh.model.scope import Cache, Dimensions, Scope, Tokens
-from gpt_mesh.model.stacking import periods
+from gpt_mesh.model.stacking import spans
 from gpt_mesh.model.variants import STD
 
 Part = Callable[[Scope, mtf.Tensor], mtf.Tensor]
@@ -30,7 +30,7 @@ def gpt(
 ) -> tuple[ops.Head, list[mtf.Tensor]]:
     """The head, and the penalties [batch] that some layers add to the loss of each of a sequence's tokens."""
     scope = Scope(graph, settings, Dimensions(graph, settings), tokens, dtype, cache)
-    types = layer_types(settings)
+    types = settings.layer_types
     penalties: list[mtf.Tensor] = []
 
     def blocks(period: list[range], x: mtf.Tensor) -> mtf.Tensor:
@@ -42,7 +42,7 @@ def gpt(
 
     x = embedding(scope)
     kinds = [(kind, graph.tuning.frozen_in(f"layer_{i}/")) for i, kind in enumerate(types)]
-    for period in periods(kinds if graph.options.scan_layers else range(settings.n_layer)):
+    for period in spans(kinds, graph.options):
         body, count = functools.partial(blocks, period), len(period[0])
         x = ops.scan(body, x, count) if count > 1 else body(x)
     return head(scope, x), penalties
@@ -62,7 +62,7 @@ def embedding(scope: Scope) -> mtf.Tensor:
     return scope.child("embedding").dropout(x, settings.embed_dropout)
 
 
-def block(scope: Scope, indices: range, layer: "LayerType", x: mtf.Tensor) -> list[mtf.Tensor]:
+def block(scope: Scope, indices: range, layer: LayerType, x: mtf.Tensor) -> list[mtf.Tensor]:
     """A layer, which in a loop stands for all of `indices`. Returns its output, then its penalties."""
     scope, source = scope.layer(indices), x
     for branch in branches(scope, layer):
@@ -85,18 +85,6 @@ def head(scope: Scope, x: mtf.Tensor) -> ops.Head:
     x = NORMS[norm](scope.child("final_norm"), x)
     table = scope.matrix(name, [dims.vocab], [dims.embd], STD)
     return ops.Head(x, table, bias, settings.vocab_size, settings.logit_softcap)
-
-
-class LayerType(NamedTuple):
-    """All in which one layer's graph can differ from another's."""
-
-    attention: str
-    has_experts: bool
-
-
-def layer_types(settings: ModelSettings) -> list[LayerType]:
-    experts = set(settings.moe_layers or ())
-    return [LayerType(kind, index in experts) for index, kind in enumerate(settings.layer_kinds)]
 
 
 def _unchanged(scope: Scope, x: mtf.Tensor) -> mtf.Tensor:
@@ -130,7 +118,7 @@ def branches(scope: Scope, layer: LayerType) -> list[Branch]:
         gated = settings.rezero and variant.macaron_has_gain
         chosen.append(replace(mlp, name="macaron", norm=NORMS[variant.macaron_norm or norm], gated=gated))
     if layer.attention != "none":
-        part = functools.partial(attention, kind=layer.attention)
+        part = functools.partial(attention, kind=layer.attention, embeds_values=layer.embeds_values)
         chosen.append(replace(mlp, name="attention", part=part, weight=1.0))
         mlp = replace(mlp, parallel=settings.parallel_residual)
     elif variant.no_attention_is_identity:

@@ -2,7 +2,26 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 
+from gpt_mesh import ops
+from gpt_mesh.config.layout import repeats_of
+from gpt_mesh.errors import InputError
+
 _LONGEST_PERIOD = 16
+
+
+def spans(kinds: Sequence[Hashable], options: ops.GraphOptions) -> list[list[range]]:
+    """The `periods` that a graph is built from. Stages need all layers in one."""
+    if options.stages == 1:
+        return list(periods(kinds if options.scan_layers else range(len(kinds))))
+    count = repeats_of(kinds)
+    if count % options.stages:  # The config has checked all that can differ but this.
+        sizes = ", ".join(str(size) for size in range(1, count + 1) if count % size == 0)
+        raise InputError(
+            f"freeze: all {options.stages} stages run one program, so they must freeze the same of their layers. "
+            f'Change freeze, or the size of the axis of "layers". Sizes that would work: {sizes}.'
+        )
+    length = len(kinds) // count
+    return [[range(place, len(kinds), length) for place in range(length)]]
 
 
 def periods(kinds: Sequence[Hashable]) -> Iterator[list[range]]:

@@ -1,6 +1,6 @@
 """A Mesh TensorFlow graph that is built once from names and sizes, then lowered for a device."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from gpt_mesh.mesh.device import Device
@@ -53,11 +53,10 @@ class Graph:
         """A scalar. In a loop over layers, give one value for each pass."""
 
         def make(run: DeviceContext) -> tf.Tensor:
-            return (
-                tf.constant(values[0], dtype)
-                if run.layer is None
-                else tf.gather(tf.constant(values, dtype), run.layer)
-            )
+            if run.layer is None:
+                return tf.constant(values[0], dtype)
+            own = run.device.split(tf.constant(values, dtype), run.device.layout.axes_of("layers"), 0)
+            return tf.gather(own, run.layer)
 
         return _Source(self.mesh, ([], dtype), make).outputs[0]
 
@@ -96,16 +95,7 @@ class Graph:
 
     def needed(self, outputs: Sequence[mtf.Tensor]) -> list[mtf.Operation]:
         """The operations that the outputs and the gradients depend on, in order."""
-        wanted, kept = set(outputs), []
-        for op in reversed(self.mesh.graph.operations):
-            if (
-                isinstance(op, AccumulateGrad)
-                or (isinstance(op, Exit) and op.accumulates)
-                or wanted.intersection(op.outputs)
-            ):
-                kept.append(op)
-                wanted.update(op.inputs)
-        return kept[::-1]
+        return needed_of(self.mesh.graph.operations, outputs, _accumulates)
 
     def gradient_order(self) -> list[Parameter]:
         """The parameters in the order in which their gradients arrive, each once for each use."""
@@ -123,6 +113,24 @@ class Graph:
         run = DeviceContext(device, feeds, weights, {} if buffers is None else buffers)
         lowering = lower_all(self.mesh, grouped(self.needed(outputs), outputs), run, {})
         return [value_of(lowering, output) for output in outputs]
+
+
+def needed_of(
+    operations: Sequence[mtf.Operation],
+    outputs: Iterable[mtf.Tensor],
+    is_kept: Callable[[mtf.Operation], bool],
+) -> list[mtf.Operation]:
+    """Those of `operations` that are kept, or that these or the outputs depend on, in order."""
+    wanted, kept = set(outputs), []
+    for op in reversed(operations):
+        if is_kept(op) or wanted.intersection(op.outputs):
+            kept.append(op)
+            wanted.update(op.inputs)
+    return kept[::-1]
+
+
+def _accumulates(op: mtf.Operation) -> bool:
+    return isinstance(op, AccumulateGrad) or (isinstance(op, Exit) and op.accumulates)
 
 
 class _Source(Operation):

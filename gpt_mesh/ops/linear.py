@@ -12,7 +12,7 @@ from gpt_mesh.ops.elementwise import add, add_bias, scale
 from gpt_mesh.ops.graph import Graph
 from gpt_mesh.ops.join import join, split
 from gpt_mesh.ops.kernel import kernel, recomputed
-from gpt_mesh.ops.operation import Cost, Operation, slice_size, spec_of
+from gpt_mesh.ops.operation import Cost, Operation, slice_shape, slice_size, spec_of
 from gpt_mesh.ops.parameter import Parameter
 from gpt_mesh.ops.scatter import segment_sum
 from gpt_mesh.ops.weights import Read, as_stored, for_backward, is_frozen
@@ -121,7 +121,7 @@ def _product(
         tf.reshape(x, [inner, -1] if lead else [-1, inner]) for x, lead in zip(slices, leads, strict=True)
     )
     product = tf.matmul(a, b, leads[0], not leads[1]) if any(leads) else times_transposed(a, b)
-    return tf.reshape(product, _slice_shape(layout, result.shape.dims))
+    return tf.reshape(product, slice_shape(layout, result.shape.dims))
 
 
 class _Lookup(Operation):
@@ -150,12 +150,10 @@ class LookupGradient(Operation):
         ids, held = _local_rows(device, dims[0], ids)
         dy = dy if held is None else dy * tf.cast(held, dy.dtype)[..., None]
         rows, ids = tf.reshape(dy, [math.prod(ids.shape), -1]), tf.reshape(ids, [-1])
-        shape = _slice_shape(device.layout, dims)
-        return [
-            segment_sum(rows, ids, shape[0])
-            if current_gpu()
-            else tf.IndexedSlices(rows, ids, tf.constant(shape))
-        ]
+        shape = slice_shape(device.layout, dims)
+        if current_gpu():
+            return [tf.reshape(segment_sum(rows, ids, shape[0]), shape)]
+        return [tf.IndexedSlices(tf.reshape(rows, [-1, *shape[1:]]), ids, tf.constant(shape))]
 
 
 def _local_rows(device: Device, dim: mtf.Dimension, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
@@ -166,7 +164,3 @@ def _local_rows(device: Device, dim: mtf.Dimension, ids: tf.Tensor) -> tuple[tf.
     size = dim.size // device.layout.count(axes)
     local = ids - device.index(axes) * size
     return tf.clip_by_value(local, 0, size - 1), (local >= 0) & (local < size)
-
-
-def _slice_shape(layout: Layout, dims: Sequence[mtf.Dimension]) -> list[int]:
-    return [slice_size(layout, [dim]) for dim in dims]

@@ -32,6 +32,7 @@ class GraphOptions:
     scan_layers: bool = False  # Layers that repeat are built once, and run in a loop.
     reread_weights: bool = False  # The backward pass reads the weights again instead of keeping them.
     selective_recompute: bool = False  # It computes norms and activations again instead of keeping them.
+    stages: int = 1  # With several, all layers are one loop, whose passes they share out.
 
 
 class GraphMesh(mtf.Mesh):
@@ -118,8 +119,12 @@ def spec_of(x: mtf.Tensor) -> Spec:
     return x.shape.dims, x.dtype
 
 
+def slice_shape(layout: Layout, dims: Sequence[mtf.Dimension]) -> list[int]:
+    return [dim.size // layout.parts(dim.name) for dim in dims]
+
+
 def slice_size(layout: Layout, dims: Sequence[mtf.Dimension]) -> int:
-    return math.prod(dim.size // layout.parts(dim.name) for dim in dims)
+    return math.prod(slice_shape(layout, dims))
 
 
 def slice_bytes(layout: Layout, x: mtf.Tensor) -> int:

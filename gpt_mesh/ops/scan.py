@@ -2,13 +2,17 @@
 
 The body stays in the graph's flat list of operations, between an `Enter` and an `Exit`. The gradient of each marker is
 the other one, so `mtf.gradients` builds the backward loop by itself. Lowering turns each such span into a while loop.
+Where the layout splits `layers`, a device loops over those of its own stage.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from gpt_mesh.config.layout import Layout
 from gpt_mesh.mesh import jit
+from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.mesh.spmd import Slice
 from gpt_mesh.mesh.stacks import Rows
@@ -50,14 +54,24 @@ class Exit(PassThrough):
 
 
 @dataclass(frozen=True)
-class _Saved:
+class Saved:
     """A body's tensor from every pass. A later loop reads it row by row, and anything else as a stack."""
 
     rows: Rows
     count: int
+    first: int | tf.Tensor = 0  # The row of the first pass.
 
     def to_laid_out_tensor(self) -> Slice:
         return Slice(self.rows.stack(self.count))
+
+
+class Carry(NamedTuple):
+    """What goes from one pass to the next."""
+
+    x: tf.Tensor
+    saved: list[Rows]
+    totals: dict[str, Rows | tf.Tensor]  # The gradients so far.
+    buffers: dict[str, tf.Tensor]
 
 
 @dataclass(frozen=True)
@@ -74,45 +88,94 @@ class Loop:
         inside = {self.enter, *self.body}
         return list(dict.fromkeys(x for op in self.body for x in op.inputs if x.operation not in inside))
 
+    @property
+    def uses(self) -> list[AccumulateGrad]:
+        return [op for op in self.body if isinstance(op, AccumulateGrad)]
+
+    def count(self, layout: Layout) -> int:
+        """The passes of one device."""
+        return self.enter.count // layout.parts("layers")
+
     def lower(self, lowering: mtf.Lowering) -> None:
         run: DeviceContext = lowering.mesh_impl(self.enter)
-        count, uses = self.enter.count, [op for op in self.body if isinstance(op, AccumulateGrad)]
-        given = {x: lowering.tensors[x] for x in self.captured}
-        # A partial sum is finished here, or the loop would do that in each pass.
-        given |= {
-            x: value.to_laid_out_tensor() for x, value in given.items() if not isinstance(value, _Saved)
-        }
-
-        def one_pass(done: tf.Tensor, x: tf.Tensor, saved: list[Rows], totals: dict, buffers: dict) -> tuple:
-            index = count - 1 - done if self.enter.is_reversed else done
-            earlier = {name: total for name, total in totals.items() if name in started}
-            weights = run.weights.for_layer(
-                index, {name: _row(total, index) for name, total in earlier.items()}
-            )
-            context = DeviceContext(run.device, run.feeds, weights, dict(buffers), index)
-            values = {y: Slice(v.rows.read(index)) if isinstance(v, _Saved) else v for y, v in given.items()}
-            inner = lower_all(self.enter.mesh, self.body, context, values | {self.enter.outputs[0]: Slice(x)})
-            saved = [rows.write(index, value_of(inner, y)) for rows, y in zip(saved, self.saved, strict=True)]
-            totals = {
-                name: _with_row(total, index, weights.gradients[name]) for name, total in totals.items()
-            }
-            x = value_of(inner, self.exit.inputs[1])
-            with context.in_order():  # The next pass waits for this one, or both would be in memory.
-                return done + 1, x, saved, totals, context.buffers
-
+        count, uses = self.count(run.device.layout), self.uses
+        started = {*run.weights.gradients, *(op.parameter.name for op in uses if not op.parameter.layers)}
+        passes = functools.partial(self.passes, run, self.given(lowering), started)
         with run.in_order():
             saved = [Rows.empty(count, run.slice_shape(y.shape), y.dtype) for y in self.saved]
-            totals = {op.parameter.name: _first_total(run, op) for op in uses}
-            started = {*run.weights.gradients, *(op.parameter.name for op in uses if not op.parameter.layers)}
-            start = tf.constant(0), value_of(lowering, self.enter.inputs[0]), saved, totals, run.buffers
-            _, x, saved, totals, buffers = jit.loop(lambda done, *_: done < count, one_pass, start)
+            totals = {op.parameter.name: _first_total(run, op, count) for op in uses}
+            start = Carry(value_of(lowering, self.enter.inputs[0]), saved, totals, run.buffers)
+            x, saved, totals, buffers = _through_stages(run.device, passes, start)
         run.buffers.update(buffers)
         lowering.set_tensor_lowering(self.exit.outputs[0], Slice(x))
-        lowering.tensors.update({y: _Saved(rows, count) for y, rows in zip(self.saved, saved, strict=True)})
+        lowering.tensors.update({y: Saved(rows, count) for y, rows in zip(self.saved, saved, strict=True)})
         totals = {
             name: total.stack(count) if isinstance(total, Rows) else total for name, total in totals.items()
         }
         run.previous = [x, *(run.weights.set_grad(op.parameter, totals[op.parameter.name]) for op in uses)]
+
+    def given(self, lowering: mtf.Lowering) -> dict[mtf.Tensor, Slice | Saved]:
+        """The captured tensors. A partial sum is finished here, or the loop would do that in each pass."""
+        values = {x: lowering.tensors[x] for x in self.captured}
+        return {x: v if isinstance(v, Saved) else v.to_laid_out_tensor() for x, v in values.items()}
+
+    def passes(
+        self,
+        run: DeviceContext,
+        given: Mapping[mtf.Tensor, Slice | Saved],
+        started: Container[str],
+        start: Carry,
+        first: int | tf.Tensor = 0,
+    ) -> Carry:
+        """Runs this device's layers. It adds to the `started` totals, and saves from row `first` on."""
+        count = self.count(run.device.layout)
+
+        def one_pass(done: tf.Tensor, carry: Carry) -> tuple:
+            index = count - 1 - done if self.enter.is_reversed else done
+            earlier = {name: _row(total, index) for name, total in carry.totals.items() if name in started}
+            weights = run.weights.for_layer(index, earlier)
+            context = DeviceContext(run.device, run.feeds, weights, dict(carry.buffers), index)
+            values = {
+                y: Slice(v.rows.read(v.first + index)) if isinstance(v, Saved) else v
+                for y, v in given.items()
+            }
+            values[self.enter.outputs[0]] = Slice(carry.x)
+            inner = lower_all(self.enter.mesh, self.body, context, values)
+            pairs = zip(carry.saved, self.saved, strict=True)
+            saved = [rows.write(first + index, value_of(inner, y)) for rows, y in pairs]
+            totals = {
+                name: _with_row(total, index, weights.gradients[name]) for name, total in carry.totals.items()
+            }
+            x = value_of(inner, self.exit.inputs[1])
+            with context.in_order():  # The next pass waits for this one, or both would be in memory.
+                return done + 1, Carry(x, saved, totals, context.buffers)
+
+        return jit.loop(lambda done, _: done < count, one_pass, (tf.constant(0), start))[1]
+
+
+def _through_stages(device: Device, passes: Callable[[Carry], Carry], start: Carry) -> Carry:
+    """Takes one batch through all stages, for evaluation and sampling. Training has `step/pipeline.py`.
+
+    In each round every stage runs on what the one before it last gave. So stage i is right from round i on, and what
+    all of them save and write in the last round is right.
+    """
+    axes = device.layout.axes_of("layers")
+    if not axes:
+        return passes(start)
+    stage, stages = device.index(axes), device.layout.count(axes)
+
+    def one_round(done: tf.Tensor, outputs: tf.Tensor, carry: Carry) -> tuple:
+        carry = passes(carry._replace(x=from_stage_before(outputs, stage, start.x)))
+        return done + 1, device.gather(carry.x[None], axes, 0), carry
+
+    state = tf.constant(0), tf.stack([start.x] * stages), start
+    _, outputs, carry = jit.loop(lambda done, *_: done < stages, one_round, state)
+    return carry._replace(x=outputs[-1])
+
+
+def from_stage_before(outputs: tf.Tensor, stage: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
+    """A stage's input, from every stage's output and the input of the first."""
+    return tf.where(stage > 0, tf.gather(outputs, tf.maximum(stage - 1, 0)), first)
 
 
 def grouped(operations: Sequence[mtf.Operation], outputs: Iterable[mtf.Tensor]) -> list[mtf.Operation | Loop]:
@@ -143,13 +206,13 @@ def lower_all(
     return lowering
 
 
-def _first_total(run: DeviceContext, use: AccumulateGrad) -> Rows | tf.Tensor:
+def _first_total(run: DeviceContext, use: AccumulateGrad, count: int) -> Rows | tf.Tensor:
     """A parameter's gradient before the loop: rows for a stack, and one sum for a parameter that layers share."""
     parameter, total = use.parameter, run.weights.gradients.get(use.parameter.name)
     shape = run.weights.slice_shape(parameter.layer)
     if not parameter.layers:
         return tf.zeros(shape) if total is None else tf.cast(total, tf.float32)
-    return Rows.empty(len(parameter.layers), shape, use.inputs[0].dtype) if total is None else Rows.of(total)
+    return Rows.empty(count, shape, use.inputs[0].dtype) if total is None else Rows.of(total)
 
 
 def _row(total: Rows | tf.Tensor, index: tf.Tensor) -> tf.Tensor:

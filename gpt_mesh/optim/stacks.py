@@ -12,12 +12,16 @@ from gpt_mesh.optim.optimizer import Optimizer, Step, Update
 
 
 def apply_updates(optimizer: Optimizer, device: Device, updates: Sequence[Update], step: Step) -> None:
-    by_count = defaultdict(list)
+    groups = defaultdict(list)
     for update in updates:
-        by_count[0 if optimizer.is_elementwise else len(update.parameter.layers)].append(update)
-    optimizer.apply(device, by_count.pop(0), step)
-    for count, stacks in by_count.items():
-        _layer_by_layer(optimizer, device, stacks, step, count)
+        count = 0 if optimizer.is_elementwise else update.gradient.shape[0] if update.parameter.layers else 0
+        groups[count, optimizer.lr_factor(update.parameter)].append(update)
+    for (count, factor), group in groups.items():
+        scaled = step if factor == 1 else step._replace(lr=step.lr * factor)
+        if count:
+            _layer_by_layer(optimizer, device, group, scaled, count)
+        else:
+            optimizer.apply(device, group, scaled)
 
 
 def _layer_by_layer(

@@ -68,6 +68,7 @@ class PlacedModel:
                 sharding, layer = self.weights[name].sharding, parameter.layer
                 with tf.control_dependencies(previous):
                     if parameter.std:
+                        key = device.split(key, sharding.axes[0], 0) if parameter.layers else key
                         key = tf.reshape(key, [-1] + [1] * len(layer.shape) if parameter.layers else [])
                         coordinates = sharding.layer.coordinates(device)
                         previous = [_normal(key, tf.constant(parameter.std), coordinates, layer.shape)]
@@ -85,15 +86,20 @@ class PlacedModel:
         """One of the `stored` tensors in this process's memory. With several processes, all must call it."""
         parameter = self.stored[name]
         variable = self.weights[parameter.name]
-        sharding, index = variable.sharding.layer, parameter.names.index(name) if parameter.layers else ()
+        sharding, stages = variable.sharding.layer, variable.sharding.axes[0] if parameter.layers else ()
+        index: Any = ()
+        if parameter.layers:
+            stage, index = divmod(parameter.names.index(name), variable.sharding.slice_shape[0])
         if self.mesh.devices.processes == 1:
             result = np.empty(sharding.shape, np.float32)
             for region, value in variable.owned():
-                result[region[bool(parameter.layers) :]] = value[index].numpy()
+                if not stages or region[0].start == stage * value.shape[0]:
+                    result[region[bool(parameter.layers) :]] = value[index].numpy()
             return result
 
         def gather(device: Device, slices: Mapping[str, Any], _: tf.Tensor) -> tf.Tensor:
             value = slices[name].read_value()[index]
+            value = device.gather(value[None], stages, 0)[stage] if stages else value
             for along, axes in enumerate(sharding.axes):
                 for axis in reversed(axes):
                     value = device.gather(value, (axis,), along)

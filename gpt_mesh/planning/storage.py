@@ -13,6 +13,7 @@ _FEWEST_ON_A_CPU = 5  # Fewer layers start as quickly unrolled.
 
 def storage_of(config: Config, layout: Layout, hardware: Hardware) -> Storage:
     scans = _loop_pays(config, hardware) if config.mesh.scan_layers is None else config.mesh.scan_layers
+    scans |= layout.parts("layers") > 1
     tuning = tuning_of(config.model, config.tuning, precision_of(config, hardware))
     return Storage(layout, config.mesh.shard_state, scans, tuning)
 

@@ -83,8 +83,12 @@ class TrainingGraph:
         self, device: Device, weights: DeviceWeights, batch: Mapping[str, tf.Tensor], scale: tf.Tensor
     ) -> tf.Tensor:
         """Accumulates the gradient of `scale` times the summed loss. Returns that sum over this device's tokens."""
+        (losses,) = self.graph.lower(device, self.feeds(batch, scale), weights, [self.losses])
+        return self.total(device, losses, batch)
+
+    def feeds(self, batch: Mapping[str, tf.Tensor], scale: tf.Tensor) -> dict[str, tf.Tensor]:
         ids, counted = batch["ids"], batch["weights"]
-        feeds = {
+        return {
             **batch,
             "ids": ids[:, :-1],
             "targets": ids[:, 1:],
@@ -92,5 +96,6 @@ class TrainingGraph:
             "weights": counted * scale,
             "row_weights": tf.reduce_sum(counted, 1) * scale,
         }
-        (losses,) = self.graph.lower(device, feeds, weights, [self.losses])
-        return tf.reduce_sum(losses * device.split(counted, device.layout.axes_of("sequence"), 1))
+
+    def total(self, device: Device, losses: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        return tf.reduce_sum(losses * device.split(batch["weights"], device.layout.axes_of("sequence"), 1))

@@ -14,6 +14,7 @@ from gpt_mesh.optim import Step, Update, apply_updates
 from gpt_mesh.placement.buckets import BucketedWeights
 from gpt_mesh.placement.weights import DeviceWeights, optimizer_only_shards
 from gpt_mesh.step.graph import TrainingGraph
+from gpt_mesh.step.pipeline import Pipeline
 from gpt_mesh.step.records import Metrics, Scalars
 
 _OVERFLOWED = "overflowed"
@@ -69,20 +70,26 @@ class TrainStep:
         share = device.layout.share(self._config.batch_size)
         rows = {name: inputs[name] for name in ("ids", "weights", "starts") if name in inputs}
         rows["sequence_ids"] = tf.range(size * count) + device.index(self._storage.batch_axes) * share
+        key = {"rng_key": inputs["rng_key"]}
+
+        def part(index: int | tf.Tensor) -> dict[str, tf.Tensor]:
+            batch = {
+                name: tf.gather(tf.reshape(x, [count, size, *x.shape[1:]]), index) for name, x in rows.items()
+            }
+            return batch | key
 
         def lowered(batch: dict, weights: DeviceWeights) -> tuple[tf.Tensor, DeviceWeights]:
-            return self._graph.lower(device, weights, batch | {"rng_key": inputs["rng_key"]}, scale), weights
+            return self._graph.lower(device, weights, batch, scale), weights
 
         def add(batch: dict, gradients: dict) -> tuple[tf.Tensor, DeviceWeights]:
             return lowered(batch, DeviceWeights(device, self._storage, state, gradients))
 
+        if device.layout.axes_of("layers"):
+            return Pipeline(self._graph, device, state, part, scale).run()
         if count == 1:
-            return lowered(rows, BucketedWeights(device, self._storage, state, self._graph.gradient_order))
-
-        def part(index: int | tf.Tensor) -> dict[str, tf.Tensor]:
-            return {
-                name: tf.gather(tf.reshape(x, [count, size, *x.shape[1:]]), index) for name, x in rows.items()
-            }
+            return lowered(
+                rows | key, BucketedWeights(device, self._storage, state, self._graph.gradient_order)
+            )
 
         if self._batching.concurrent:
             losses, each = zip(*(add(part(index), {}) for index in range(count)), strict=True)
@@ -107,7 +114,7 @@ class TrainStep:
         copies = np.repeat(
             [self._storage.optimizer(p).copies for p in parameters], [len(p.names) for p in parameters]
         )
-        squares = tf.concat([_sums_of_squares(gradients[p.name], bool(p.layers)) for p in parameters], 0)
+        squares = tf.concat([_squares(device, gradients[p.name], len(p.layers)) for p in parameters], 0)
         squares /= tf.constant(copies, tf.float32)
         loss *= layout.count(layout.axes_of("batch", "sequence")) / layout.size
         parts = [loss, scalars.stop, tf.reduce_sum(squares), squares[: len(self.logged)]]
@@ -135,6 +142,15 @@ class TrainStep:
         wholes = device.gather_each([ref.read_value() for ref in shards.values()], axes, list(along.values()))
         for name, whole in zip(shards, wholes, strict=True):
             state[name].assign(whole)
+
+
+def _squares(device: Device, gradient: tf.Tensor, layers: int) -> tf.Tensor:
+    """`_sums_of_squares`, with zeros for the layers of other stages."""
+    sums, axes = _sums_of_squares(gradient, bool(layers)), device.layout.axes_of("layers")
+    if not (layers and axes):
+        return sums
+    is_own = tf.equal(tf.range(device.layout.count(axes)), device.index(axes))
+    return tf.reshape(tf.where(is_own[:, None], sums, 0.0), [layers])
 
 
 @jit.lightly_fused
