@@ -1,5 +1,6 @@
 import hashlib
 import json
+import math
 import re
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from support import SMALL, TWO_BY_TWO, metrics_of, random_ids, random_input_fn, 
 
 from gpt_mesh import Config, Estimator, InputError
 from gpt_mesh.estimator import session_of
-from gpt_mesh.mesh.shim import tf
+from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.model import parameters_of
 from gpt_mesh.tokenizer import load_tokenizer
 
@@ -43,18 +44,22 @@ RENAMES = [
 ]
 
 
+def their_name(name):
+    for pattern, replacement in RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return f"gpt2/{name}"
+
+
 def write_run(values, step=60, dtype=tf.float32, extra=None, moments=True):
     """A folder as gpt-neo leaves it, and its config. Returns the weights and both moments by our names."""
     rng, stored, state = np.random.default_rng(step), {"global_step": np.int64(step), **(extra or {})}, {}
     for name, parameter in parameters_of(Config(values).model).items():
         weight = tf.cast(rng.normal(parameter.mean, 0.1, parameter.shape), dtype)
         m, v = (np.float32(rng.uniform(low, 0.01, parameter.shape)) for low in (-0.01, 0.001))
-        state[name], theirs = (np.float32(tf.cast(weight, tf.float32)), m, v), name
-        for pattern, replacement in RENAMES:
-            theirs = re.sub(pattern, replacement, theirs)
+        state[name] = np.float32(tf.cast(weight, tf.float32)), m, v
         for suffix, x in [("", weight), ("/adam_m", m), ("/adam_v", v)][: 3 if moments else 1]:
             x = tf.reshape(x, [32, 32]) if len(x.shape) > 2 else x
-            stored[f"gpt2/{theirs}{suffix}"] = tf.transpose(x) if name == "output/weight" else x
+            stored[their_name(name) + suffix] = tf.transpose(x) if name == "output/weight" else x
     Path("old").mkdir(exist_ok=True)
     tf.raw_ops.SaveV2(
         prefix=f"old/model.ckpt-{step}",
@@ -103,6 +108,85 @@ def test_a_run_resumes_in_place_with_its_step_and_moments_and_leaves_its_files_a
         assert relative_error(weights[name] - after[name], 0.01 * (direction + decay * weights[name])) < 1e-3
     assert before.items() <= checksums().items()
     assert relative_error(weights_of(Estimator.load("old")), after) == 0
+
+
+def as_stored(name, x):
+    x = np.float32(x.reshape(128, 128) if x.ndim > 2 else x)
+    return x.T if name == "output/weight" else x
+
+
+def adafactor_steps(weights, **options):
+    """Mesh TensorFlow's optimizer as a function of gradients and a decay rate. It returns all variables by name."""
+    with tf.Graph().as_default() as graph:
+        mesh, decay, fed = mtf.Mesh(mtf.Graph(), "mesh"), tf.compat.v1.placeholder(tf.float32, []), {}
+        optimizer, updates = mtf.optimize.AdafactorOptimizer(True, 0.01, decay, beta1=0.9, **options), []
+        for name, x in weights.items():
+            x = as_stored(name, x)
+            shape = mtf.Shape([mtf.Dimension(f"d{i}", size) for i, size in enumerate(x.shape)])
+            variable = mtf.get_variable(mesh, their_name(name), shape, initializer=tf.constant_initializer(x))
+            fed[name] = tf.compat.v1.placeholder(tf.float32, x.shape)
+            updates += optimizer.apply_grad(mtf.import_tf_tensor(mesh, fed[name], shape), variable.operation)
+        lowering = mtf.Lowering(mesh.graph, {mesh: mtf.placement_mesh_impl.PlacementMeshImpl([], [], [""])})
+        updates, variables = list(map(lowering.lowered_operation, updates)), tf.compat.v1.global_variables()
+        session = tf.compat.v1.Session(graph=graph)
+        session.run(tf.compat.v1.global_variables_initializer())
+
+    def step(gradients, rate):
+        session.run(updates, {decay: rate} | {fed[name]: as_stored(name, x) for name, x in gradients.items()})
+        return session.run({variable.op.name: variable for variable in variables})
+
+    return step
+
+
+def test_a_run_resumes_with_the_state_of_mesh_tensorflows_adafactor():
+    # Wide enough to be factored: square, wide, tall and transposed matrices. The 16 positions are not.
+    values = NEO | {
+        "n_layer": 1,
+        "n_embd": 128,
+        "no_weight_tie": True,
+        "opt_name": "adafactor",
+        "weight_decay": 0,
+    }
+    config, rng = Config(values), np.random.default_rng(0)
+    shapes = {name: parameter.shape for name, parameter in parameters_of(config.model).items()}
+    start = {name: rng.normal(0, 0.1, shape) for name, shape in shapes.items()}
+    # Each row and each column has a scale of its own, so that they cannot be mistaken for one another.
+    earlier = {
+        name: 0.01 * rng.normal(size=shape) * math.prod(np.ix_(*(rng.uniform(0.1, 2, n) for n in shape)))
+        for name, shape in shapes.items()
+    }
+    stored = adafactor_steps(start)(earlier, 0.1)
+    assert {"gpt2/wpe_slot_v", "gpt2/h0/attn/q_slot_vr"} <= stored.keys()
+    Path("old").mkdir()
+    tf.raw_ops.SaveV2(
+        prefix="old/model.ckpt-60",
+        tensor_names=list(stored),
+        shape_and_slices=[""] * len(stored),
+        tensors=list(stored.values()),
+    )
+    reference = Reference(config, weights_of(Estimator(config)))
+    reference.backward(random_ids(512, 17)[240:244])
+
+    # Ours factors every matrix. One that always did so has the same moments, but another first step to remember.
+    factoring_all = adafactor_steps(start, min_dim_size_to_factor=1)
+    first = factoring_all(earlier, 0.1)
+    expected, before = factoring_all(reference.gradients(), 1 - 61**-0.8), reference.values()
+    for name, after in weights_of(Estimator(config).train(random_input_fn)).items():
+        theirs, m = their_name(name), their_name(name) + "_slot_m"
+        change = expected[theirs] - first[theirs] - 0.9 * (stored[m] - first[m])
+        assert relative_error(as_stored(name, after - before[name]), change) < 1e-3, name
+
+
+def test_adafactor_without_momentum_names_the_key_that_resumes_it():
+    values = NEO | {"n_layer": 1, "opt_name": "adafactor"}
+    shapes = {name: p.shape for name, p in parameters_of(Config(values).model).items()}
+    moments = {
+        f"{their_name(name)}_slot_v": tf.ones(x if len(x) < 3 else [32, 32]) for name, x in shapes.items()
+    }
+    write_run(values, extra=moments, moments=False)
+    with pytest.raises(InputError, match=r"kept no momentum.*beta1=0"):
+        Estimator(Config(values)).train(random_input_fn)
+    assert metrics_of(Estimator(Config(values | {"beta1": 0})).train(random_input_fn), "step") == [61]
 
 
 def test_weights_without_moments_start_a_new_run_with_a_fresh_schedule():

@@ -12,6 +12,7 @@ import numpy as np
 from gpt_mesh import files, runtime
 from gpt_mesh.checkpoint import native
 from gpt_mesh.checkpoint.gpt_neo import names
+from gpt_mesh.checkpoint.gpt_neo.slots import place_of
 from gpt_mesh.checkpoint.gpt_neo.tokenizer import tokenizer_of
 from gpt_mesh.checkpoint.source import DamagedError, Progress, Source
 from gpt_mesh.config import Config, ModelSettings, limits
@@ -58,25 +59,27 @@ def newest_in(model_path: str, config: Config) -> Source | None:
 @dataclass(kw_only=True)
 class NeoCheckpoint(Source):
     dtypes: dict[str, Any]
+    shapes: Shapes
     _last: tuple[str, np.ndarray] | None = field(default=None, repr=False)
 
     def has(self, name: str) -> bool:
-        return _stored(name) in self.dtypes
+        is_stored = place_of(name, self.shapes).tensor in self.shapes
+        # Only a run that resumes asks. Without beta1, gpt-neo had no momentum, where our default has one.
+        if name.endswith("/adafactor_m") and not is_stored and any("_slot_v" in key for key in self.shapes):
+            raise InputError(f"{self.path}: its Adafactor kept no momentum. To resume it, set beta1=0.")
+        return is_stored
 
     def read(self, name: str, shape: tuple[int, ...], region: tuple[slice, ...]) -> Any:
         # The devices ask for their parts of one tensor in turn, and it is stored whole.
         if self._last is None or self._last[0] != name:
-            stored = _stored(name)
+            stored, averaged = place_of(name, self.shapes)
             whole = np.asarray(native.read_bundle(self.path, stored, dtype=self.dtypes[stored]))
-            if whole.size != math.prod(shape):  # Only the weights' shapes were checked, not Adam's.
-                raise DamagedError(f"{self.path}: is damaged; {stored} has the shape {list(whole.shape)}.")
+            if averaged is not None and whole.ndim == 2:
+                whole = whole.mean(averaged, np.float64)
+            if whole.size != math.prod(shape):  # Only the weights' shapes were checked, not the optimizer's.
+                raise DamagedError(f"{self.path}: is damaged; {stored} has the shape {self.shapes[stored]}.")
             self._last = name, (whole.T if name.startswith(names.TRANSPOSED) else whole).reshape(shape)
         return np.asarray(self._last[1][region], np.float32)
-
-
-def _stored(name: str) -> str:
-    parameter, _, slot = name.rpartition("/")
-    return f"{names.stored_name(parameter)}/{slot}" if slot in names.SLOTS else str(names.stored_name(name))
 
 
 def _newest_prefix(folder: str) -> str | None:
@@ -124,6 +127,7 @@ def _opened(prefix: str, config: Config, name: str, working_folders: list[str]) 
         tokenizer=None if config.data.tokenizer else tokenizer_of(config, working_folders),
         progress=Progress(step, sequences, sequences * config.model.n_ctx),
         dtypes=dtypes,
+        shapes=shapes,
     )
 
 

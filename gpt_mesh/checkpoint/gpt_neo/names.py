@@ -2,7 +2,6 @@
 
 import re
 
-SLOTS = ("adam_m", "adam_v")
 TRANSPOSED = "output/weight"  # Stored as [embd, vocab].
 
 _OUTSIDE = {
