@@ -66,13 +66,13 @@ def program(shape=SHAPE, dtype=tf.bfloat16, extra=None, **options):
 
 
 @functools.cache
-def problem(extra):
+def problem(extra, causal):
     """Inputs, and the results by the textbook in float64."""
     rng = np.random.default_rng(0)
     inputs = [rng.normal(size=spec.shape).astype(jnp.bfloat16) for spec in specs()]
     q, k, v, dy = map(np.float64, inputs)
     k, v = k[:, :, None], v[:, :, None]
-    seen = np.tri(length) - np.tri(length, k=-WINDOW)
+    seen = np.tri(length) - np.tri(length, k=-WINDOW) if causal else np.ones([length, length])
     if extra:
         documents = np.arange(length) // DOCUMENT
         seen *= documents == documents[:, None]
@@ -84,23 +84,30 @@ def problem(extra):
     return inputs, [weights @ v, d_scores @ k, dk, dv]
 
 
-def assert_right(jit_mode, extra=None):
+def assert_right(jit_mode, extra=None, causal=True):
     """On a CPU that passes for a GPU."""
-    inputs, expected = problem(extra)
+    inputs, expected = problem(extra, causal)
     mesh = Mesh(Devices("GPU", {0: "CPU:0"}, 1, jit_mode, gpu=AMPERE), Layout())
-    (results,) = mesh.program(program(window=WINDOW, extra=extra), {})([inputs])
+    (results,) = mesh.program(program(window=WINDOW if causal else None, extra=extra, causal=causal), {})(
+        [inputs]
+    )
     for actual, wanted in zip(results, expected, strict=True):
         assert relative_error(actual.numpy(), wanted) < 0.01
 
 
 @functools.cache
-def plain_module(shapes, scale, window):
+def plain_module(shapes, scale, window, mask_type):
     """JAX's plain attention, taking and returning what the custom calls do."""
 
     def attend(q, k, v, *bias):
         wide = (x.astype(jnp.float32) for x in (q, k, v))
         return jax.nn.dot_product_attention(
-            *wide, *bias, scale=scale, is_causal=True, local_window_size=(window - 1, 0), return_residual=True
+            *wide,
+            *bias,
+            scale=scale,
+            is_causal=mask_type == "CAUSAL",
+            local_window_size=(window - 1, 0) if window else None,
+            return_residual=True,
         )
 
     def forward(q, k, v, *bias):
@@ -123,7 +130,9 @@ def stand_in(monkeypatch, spoil=None):
     def call(target, config, operands, results):
         targets.append(target)
         shapes = tuple(jax.ShapeDtypeStruct(tuple(x.shape), x.dtype.as_numpy_dtype) for x in operands)
-        module = plain_module(shapes, config["fmha_scale"], config["sliding_window_length"])
+        module = plain_module(
+            shapes, config["fmha_scale"], config["sliding_window_length"], config["mask_type"]
+        )
         results = call_stablehlo(module, operands, results)
         return [*results[:2], spoil(results[2])] if spoil and "Backward" in target else results
 
@@ -152,10 +161,16 @@ def essentials(config):
 
 @needs_xla
 @pytest.mark.parametrize(
-    ("dtype", "window", "extra"),
-    [(tf.bfloat16, None, None), (tf.float16, WINDOW, None), (tf.bfloat16, None, "starts")],
+    ("dtype", "window", "extra", "causal"),
+    [
+        (tf.bfloat16, None, None, True),
+        (tf.float16, WINDOW, None, True),
+        (tf.bfloat16, None, "starts", True),
+        (tf.bfloat16, None, None, False),
+        (tf.bfloat16, None, "starts", False),
+    ],
 )
-def test_the_custom_calls_are_those_that_jax_makes(monkeypatch, dtype, window, extra):
+def test_the_custom_calls_are_those_that_jax_makes(monkeypatch, dtype, window, extra, causal):
     from jax._src.cudnn import fused_attention_stablehlo
 
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91002)
@@ -168,7 +183,7 @@ def test_the_custom_calls_are_those_that_jax_makes(monkeypatch, dtype, window, e
             jax.nn.dot_product_attention,
             mask=jnp.ones([batch, 1, length, length], bool) if extra else None,
             scale=SCALE,
-            is_causal=True,
+            is_causal=causal,
             local_window_size=window and (window - 1, 0),
             implementation="cudnn",
         )
@@ -176,7 +191,9 @@ def test_the_custom_calls_are_those_that_jax_makes(monkeypatch, dtype, window, e
         return out, pull(dy)
 
     def ours(*inputs):
-        return pure(program(dtype=dtype, window=window, extra=extra), Layout(), {}, inputs, AMPERE)[1]
+        return pure(
+            program(dtype=dtype, window=window, extra=extra, causal=causal), Layout(), {}, inputs, AMPERE
+        )[1]
 
     shapes = [(batch, length, n, features) for n in (heads * group, heads, heads, heads * group)]
     traced = jax.jit(theirs).trace(*(jax.ShapeDtypeStruct(x, dtype.as_numpy_dtype) for x in shapes))
@@ -188,12 +205,15 @@ def test_the_custom_calls_are_those_that_jax_makes(monkeypatch, dtype, window, e
 
 
 @needs_xla
-@pytest.mark.parametrize(("jit_mode", "extra"), [(JitMode.WHOLE, "starts"), (JitMode.CLUSTERS, None)])
+@pytest.mark.parametrize(
+    ("jit_mode", "extra", "causal"),
+    [(JitMode.WHOLE, "starts", True), (JitMode.CLUSTERS, None, True), (JitMode.WHOLE, "starts", False)],
+)
 def test_a_kernel_that_passes_its_trial_is_used_and_gives_the_right_gradients(
-    monkeypatch, capfd, jit_mode, extra
+    monkeypatch, capfd, jit_mode, extra, causal
 ):
     targets = stand_in(monkeypatch)
-    assert_right(jit_mode, extra)
+    assert_right(jit_mode, extra, causal)
     # The trial, then the program.
     name = "__cudnn$fmhaScaleBiasSoftmax" if extra else "__cudnn$fmhaSoftmax"
     assert targets == [name, name + "Backward"] * 2
@@ -257,6 +277,8 @@ def is_chosen(
         ({"split": "sequence", "shape": (1, 1, 1, 256, 8)}, False),
         ({"split": "memory_length"}, False),
         ({"extra": "starts"}, True),
+        ({"extra": "starts", "causal": False}, True),
+        ({"window": 7, "causal": False}, False),
         ({"extra": "learned"}, False),
         ({"extra": "dropout"}, False),
     ],

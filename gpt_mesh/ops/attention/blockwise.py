@@ -14,6 +14,7 @@ from gpt_mesh.ops import random
 from gpt_mesh.ops.elementwise import soft_cap_slope, soft_capped
 
 _MASKED = -1e30
+NEVER = 2**30  # The position of a key that no query sees. Learned keys have negative ones, which all see.
 CPU_BLOCK, _ACCELERATOR_BLOCK = 256, 1024
 _MOST_SHAPES = 8  # Each length of keys is another kernel to compile, so lengths are rounded up to a few.
 
@@ -37,6 +38,7 @@ class AttentionOptions:
     rate: float
     in_order: bool
     softcap: float | None = None
+    causal: bool = True
 
 
 def blocks_of(
@@ -48,10 +50,12 @@ def blocks_of(
     blocks = []
     for start in range(0, queries, size):
         stop = min(start + size, queries)
-        first, last = 0, min(keys, stop + -stop % unit) if skips else keys
+        first, last = 0, min(keys, stop + -stop % unit) if skips and options.causal else keys
         if skips and options.window and not slots:
             reach = options.window - 1
             first, last = max(0, start - reach - -reach % 16), stop
+            if not options.causal:
+                last = min(keys, stop + options.window + -options.window % 16)
         blocks.append(Block(start, stop, first, last + slots))
     return tuple(blocks)
 
@@ -169,7 +173,12 @@ def _cut_where(
     where: dict[str, tf.Tensor], start: int, stop: int, first: int, last: int
 ) -> dict[str, tf.Tensor]:
     queries = {name: _cut(x, 1, start, stop) for name, x in where.items() if name in ("positions", "starts")}
-    return where | queries | {"keys": _cut(where["keys"], 0, first, last)}
+    keys = {
+        name: _cut(x, x.shape.rank - 1, first, last)
+        for name, x in where.items()
+        if name in ("keys", "key_starts")
+    }
+    return where | queries | keys
 
 
 def _queries(x: tf.Tensor, start: int, stop: int) -> tf.Tensor:
@@ -188,11 +197,7 @@ def _masked(
     positions, keys = where["positions"][:, None, None, :, None], where["keys"]
     scores = _ungrouped(tf.cast(scores, tf.float32), scores.shape[2] // positions.shape[3]) * options.scale
     scores = soft_capped(scores, options.softcap)
-    seen = keys <= positions
-    if options.window:
-        seen &= (keys > positions - options.window) | (keys < 0)
-    if "starts" in where:
-        seen &= (keys >= where["starts"][:, None, None, :, None]) | (keys < 0)
+    seen = (_seen_before if options.causal else _seen_around)(positions, where, options.window)
     keep = 1.0
     if options.rate:
         rows, heads = (
@@ -202,6 +207,27 @@ def _masked(
         members = tf.reshape(tf.range(scores.shape[2]), [-1, 1, 1])
         keep = random.keep_scale(options.rate, where["key"], rows, heads, members, positions, keys)
     return tf.where(seen, scores, _MASKED), keep
+
+
+def _seen_before(positions: tf.Tensor, where: dict[str, tf.Tensor], window: int | None) -> tf.Tensor:
+    keys = where["keys"]
+    seen = keys <= positions
+    if window:
+        seen &= (keys > positions - window) | (keys < 0)
+    if "starts" in where:
+        seen &= (keys >= where["starts"][:, None, None, :, None]) | (keys < 0)
+    return seen
+
+
+def _seen_around(positions: tf.Tensor, where: dict[str, tf.Tensor], window: int | None) -> tf.Tensor:
+    """A window reaches one position further ahead than back, as Mesh TensorFlow's does."""
+    keys = where["keys"]
+    seen = keys < NEVER
+    if window:
+        seen &= (keys - positions > -window) & (keys - positions <= window)
+    if "starts" in where:
+        seen &= tf.equal(where["key_starts"][:, None, None, None], where["starts"][:, None, None, :, None])
+    return seen | (keys < 0)
 
 
 @fused

@@ -49,9 +49,11 @@ def supports(shape: tuple[int, ...], dtype: tf.DType) -> bool:
 
 
 def usable(options: AttentionOptions, shape: tuple[int, ...], dtype: tf.DType, masked: bool) -> bool:
-    """For causal attention in which query i and key i are at position i. `masked` if it keeps within documents."""
+    """For attention in which query i and key i are at position i. `masked` if it keeps within documents."""
     gpu = jit.current_gpu()
     if gpu is None or options.softcap or not supports(shape, dtype):  # XLA's calls take no cap on scores.
+        return False
+    if options.window and not options.causal:  # Their windows only reach back.
         return False
     return gpu.name is None or _passes(_Trial(gpu, jit.current_mode(), options, shape, dtype, masked))
 
@@ -66,19 +68,25 @@ class Saved(NamedTuple):
 
     @classmethod
     def of(
-        cls, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, starts: tf.Tensor | None, *results: tf.Tensor
+        cls,
+        options: AttentionOptions,
+        q: tf.Tensor,
+        k: tf.Tensor,
+        v: tf.Tensor,
+        starts: tf.Tensor | None,
+        *results: tf.Tensor,
     ) -> "Saved":
         """From the arguments and the results of `forward`."""
         out, log_sum = results
         qkv, per_query = list(map(_by_position, (q, k, v))), _merged(q).shape[:3]
-        return cls(qkv, _bias(starts, q.dtype), _by_position(out), tf.reshape(log_sum, per_query))
+        return cls(qkv, _bias(options, starts, q.dtype), _by_position(out), tf.reshape(log_sum, per_query))
 
 
 def forward(
     options: AttentionOptions, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, starts: tf.Tensor | None
 ) -> tuple[list[tf.Tensor], Saved]:
     """The output and each query's log-sum-exp. Shapes are those of the blockwise kernels."""
-    qkv, bias, merged = list(map(_by_position, (q, k, v))), _bias(starts, q.dtype), _merged(q)
+    qkv, bias, merged = list(map(_by_position, (q, k, v))), _bias(options, starts, q.dtype), _merged(q)
     out, log_sum = _custom_call(
         _TARGETS[bool(bias)],
         _config(options, merged, _FORWARD_MATMULS),
@@ -101,14 +109,17 @@ def backward(options: AttentionOptions, saved: Saved, dy: tf.Tensor) -> list[tf.
     return [tf.reshape(dq, dy.shape), dk, dv]
 
 
-def _bias(starts: tf.Tensor | None, dtype: tf.DType) -> list[tf.Tensor]:
-    """A term for the scores of all heads that hides earlier documents. XLA computes it once for all layers.
+def _bias(options: AttentionOptions, starts: tf.Tensor | None, dtype: tf.DType) -> list[tf.Tensor]:
+    """A term for the scores of all heads that hides other documents. XLA computes it once for all layers.
 
     cuDNN's packed sequences would need a bound on the documents in a row, and a Hopper GPU.
     """
     if starts is None:
         return []
-    seen = tf.range(starts.shape[1]) >= starts[:, None, :, None]
+    if options.causal:
+        seen = tf.range(starts.shape[1]) >= starts[:, None, :, None]
+    else:
+        seen = tf.equal(starts[:, None, None], starts[:, None, :, None])
     return [tf.where(seen, tf.constant(0, dtype), tf.constant(_HIDDEN[dtype], dtype))]
 
 
@@ -131,7 +142,7 @@ def _config(options: AttentionOptions, q: tf.TensorSpec, matmuls: dict[str, tupl
     config = {
         "is_flash_attention": True,
         "fmha_scale": options.scale,
-        "mask_type": "CAUSAL",
+        "mask_type": "CAUSAL" if options.causal else "NO_MASK",
         "sliding_window_length": options.window if options.window and options.window < length else 0,
         "max_seg_per_batch": 1,
         "intermediate_tensor_shape": {
@@ -220,7 +231,7 @@ class _Trial:
 
             q, k, v, dy = map(_corners, (q, k, v, dy))
             where = {"positions": _ends(positions, 0), "keys": tf.range(length)}
-            where |= {"starts": _ends(starts, 0)} if self.masked else {}
+            where |= dict.fromkeys(["starts", "key_starts"], _ends(starts, 0)) if self.masked else {}
             blocks = blockwise.blocks_of(options, length, length, 0, True, None)
             expected = list(blockwise.forward(options, blocks, q, k, v, where))
             expected += blockwise.backward(options, blocks, q, k, v, where, dy, *expected)

@@ -1,4 +1,4 @@
-"""Causal linear attention (Katharopoulos et al., 2020), a chunk of positions at a time.
+"""Linear attention (Katharopoulos et al., 2020), a chunk of positions at a time.
 
 Inside a chunk, queries meet keys. Of all earlier chunks they meet only the sum of keys times
 values, so time and memory grow with the context and not its square.
@@ -11,7 +11,7 @@ from gpt_mesh.ops.rename import rename
 from gpt_mesh.ops.slicewise import Slicewise
 
 _CHUNK = 128
-_EPSILON = 1e-6
+_EPSILON, _TINY = 1e-6, 1e-30
 
 
 def linear_attention(
@@ -21,13 +21,15 @@ def linear_attention(
     positions: mtf.Tensor,
     *,
     in_order: bool,
+    causal: bool = True,
     starts: mtf.Tensor | None = None,
 ) -> mtf.Tensor:
     """A key's weight is softmax(q) . exp(k), over the sum of those. The arguments are those of `attention`."""
     # A running sum needs the whole sequence, so it goes by names that no layout splits.
     q, *where = (rename(x, "sequence", "all_queries") for x in (q, positions, starts) if x is not None)
     k, v = (rename(x, "memory_length", "all_keys") for x in (k, v))
-    y = _LinearAttention(_chunked if in_order else _direct, [q, k, v, *where], [spec_of(q)]).outputs[0]
+    function = (_chunked if in_order else _direct) if causal else _both_ways
+    y = _LinearAttention(function, [q, k, v, *where], [spec_of(q)]).outputs[0]
     return rename(y, "all_queries", "sequence")
 
 
@@ -66,7 +68,40 @@ def _direct(
 def _chunked(
     q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, positions: tf.Tensor, starts: tf.Tensor | None = None
 ) -> list[tf.Tensor]:
-    dtype, length = q.dtype, q.shape[3]
+    starts = tf.zeros_like(positions) if starts is None else starts
+    queries, keys, values = _features(q, k, v)
+    return _normalized(_running_sums(queries, keys, values, starts), q.dtype)
+
+
+def _both_ways(
+    q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, positions: tf.Tensor, starts: tf.Tensor | None = None
+) -> list[tf.Tensor]:
+    """gpt-neo's form (Shen et al., 2021): a key's weight is softmax(q) . k's softmax over its document."""
+    dtype = q.dtype
+    q, k, v = (tf.cast(x, tf.float32) for x in (q, k, v))
+    q, k = tf.nn.softmax(q), tf.exp(k - tf.stop_gradient(tf.reduce_max(k, 2, keepdims=True)))
+    if starts is None:
+        state = tf.einsum("bhkf,bhkv->bhfv", k / tf.reduce_sum(k, 2, keepdims=True), v)
+        return [tf.cast(tf.einsum("bhgqf,bhfv->bhgqv", q, state), dtype)]
+    ones = tf.ones_like(k[..., :1])
+    totals = _document_sums(ones[:, :, None], ones, k, starts)
+    return [tf.cast(_document_sums(q / tf.maximum(totals, _TINY), k, v, starts), dtype)]
+
+
+def _document_sums(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, starts: tf.Tensor) -> tf.Tensor:
+    """For each query, the sum of (q . k) v over its document: from each end up to itself, which is counted twice."""
+    # Read backwards, a document starts after all the tokens of later ones.
+    mirrored = starts.shape[1] - tf.searchsorted(starts, starts, "right")
+    later = _running_sums(
+        tf.reverse(q, [3]), tf.reverse(k, [2]), tf.reverse(v, [2]), tf.reverse(mirrored, [1])
+    )
+    own = tf.reduce_sum(q * tf.expand_dims(k, 2), -1, keepdims=True) * tf.expand_dims(v, 2)
+    return _running_sums(q, k, v, starts) + tf.reverse(later, [3]) - own
+
+
+def _running_sums(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, starts: tf.Tensor) -> tf.Tensor:
+    """For each query, the sum of (q . k) v over the keys from its start up to itself."""
+    length = q.shape[3]
     size = min(_CHUNK, length)
     count = -(-length // size)
 
@@ -74,8 +109,8 @@ def _chunked(
         padding = [(0, count * size - length if axis == along else 0) for axis in range(x.shape.rank)]
         return tf.reshape(tf.pad(x, padding), [*x.shape[:along], count, size, *x.shape[along + 1 :]])
 
-    q, k, v = (cut(x, x.shape.rank - 2) for x in _features(q, k, v))
-    starts = cut(tf.zeros_like(positions) if starts is None else starts, 1)  # [batch, chunk, position]
+    q, k, v = (cut(x, x.shape.rank - 2) for x in (q, k, v))
+    starts = cut(starts, 1)  # [batch, chunk, position]
     index = tf.reshape(tf.range(count * size), [count, size])
     seen = (index[:, None, :] <= index[:, :, None]) & (index[:, None, :] >= starts[..., None])
     weights = tf.where(seen[:, None, None], tf.einsum("bhgnqf,bhnkf->bhgnqk", q, k), 0.0)
@@ -89,4 +124,4 @@ def _chunked(
         )
         continuing = tf.where((starts < index[:, :1])[:, None, None, :, :, None], q, 0.0)
         sums += tf.einsum("bhgnqf,bhnfv->bhgnqv", continuing, states)
-    return _normalized(tf.reshape(sums, [*q.shape[:3], count * size, -1])[:, :, :, :length], dtype)
+    return tf.reshape(sums, [*q.shape[:3], count * size, -1])[:, :, :, :length]

@@ -1,4 +1,4 @@
-"""Causal softmax attention as an operation on a mesh.
+"""Softmax attention as an operation on a mesh.
 
 Devices that hold different keys of the same queries combine their results through each query's log-sum-exp.
 """
@@ -10,10 +10,9 @@ from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import JitMode, current_mode
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.ops.attention import blockwise, cudnn
-from gpt_mesh.ops.attention.blockwise import CPU_BLOCK, AttentionOptions, Blocks
+from gpt_mesh.ops.attention.blockwise import CPU_BLOCK, NEVER, AttentionOptions, Blocks
 from gpt_mesh.ops.operation import Cost, Operation, slice_bytes, slice_size, spec_of, sum_traffic
-
-_NEVER = 2**30  # The position of a key that no query sees. Learned keys have negative ones, which all see.
+from gpt_mesh.ops.rename import rename
 
 
 def softmax_attention(
@@ -24,6 +23,7 @@ def softmax_attention(
     *,
     scale: float,
     in_order: bool,
+    causal: bool = True,
     softcap: float | None = None,
     window: int | None = None,
     starts: mtf.Tensor | None = None,
@@ -35,16 +35,20 @@ def softmax_attention(
     A query sees the keys from `starts` to `positions` (both [batch, sequence]), at most `window` of
     them, and all `learned` ones [heads, slots, features]. `in_order` promises that query i is at
     position i, which lets masked blocks be skipped. `dropout` is the rate, the key and the global rows.
+
+    Unless it is `causal`, it also sees the later keys that have the same start, at most `window` of them.
     """
     tensors = {"q": q, "k": k, "v": v, "positions": positions}
     if starts is not None:
         tensors["starts"] = starts
+        if not causal:
+            tensors["key_starts"] = rename(starts, "sequence", "memory_length")
     if learned:
         tensors["learned_k"], tensors["learned_v"] = learned
     if dropout:
         _, tensors["key"], tensors["sequence_ids"] = dropout
     return _Attention(
-        tensors, AttentionOptions(scale, window, dropout[0] if dropout else 0.0, in_order, softcap)
+        tensors, AttentionOptions(scale, window, dropout[0] if dropout else 0.0, in_order, softcap, causal)
     ).outputs[0]
 
 
@@ -91,7 +95,7 @@ class _Attention(Operation):
         q = self.tensors["q"]
         shape = tuple(slice_size(layout, [dim]) for dim in q.shape.dims)
         return (
-            self.tensors.keys() <= {"q", "k", "v", "positions", "starts"}  # No learned keys, and no dropout.
+            not (self.slots or self.options.rate)  # No learned keys, and no dropout.
             and self.is_aligned(layout)
             and self._sequence.size == self._memory.size
             and cudnn.usable(self.options, shape, q.dtype, "starts" in self.tensors)
@@ -114,9 +118,9 @@ class _Attention(Operation):
             )
             # Among devices that split the keys, only the first counts the learned ones.
             is_first = tf.equal(device.index(device.layout.axes_of(self._memory.name)), 0)
-            where["keys"] = tf.concat(
-                [tf.where(is_first, tf.range(-self.slots, 0), _NEVER), where["keys"]], 0
-            )
+            where["keys"] = tf.concat([tf.where(is_first, tf.range(-self.slots, 0), NEVER), where["keys"]], 0)
+            if "key_starts" in where:
+                where["key_starts"] = tf.pad(where["key_starts"], [(0, 0), (self.slots, 0)])
         return q, k, v, where
 
     def blocks(self, layout: Layout, size: int | None = None) -> Blocks:
@@ -161,7 +165,9 @@ class _AttentionGradient(Operation):
             saved = forward.saved
             if saved.out.graph is not slices[0].graph:  # The forward pass was another loop.
                 given = dict(zip(forward.tensors, slices[3:], strict=True))
-                saved = cudnn.Saved.of(given["q"], given["k"], given["v"], given.get("starts"), *slices[1:3])
+                saved = cudnn.Saved.of(
+                    forward.options, given["q"], given["k"], given["v"], given.get("starts"), *slices[1:3]
+                )
             return cudnn.backward(forward.options, saved, slices[0])
         dq, dk, dv = blockwise.backward(
             forward.options, forward.blocks(device.layout), *forward.operands(device, slices[3:]), *slices[:3]
