@@ -1,8 +1,9 @@
-"""The output projection and cross-entropy as one operation, a chunk of tokens at a time.
+"""The output projection and a loss, such as cross-entropy, as one operation, a chunk of tokens at a time.
 
 All logits are never held at once. So that none is computed twice, the gradient is taken in the same pass.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -64,17 +65,37 @@ def loss_and_gradients(
     return losses, gradients
 
 
+class Logits(NamedTuple):
+    """A device's logits for a chunk, before `finished` makes them whole inside a kernel."""
+
+    raw: tf.Tensor
+    bias: tf.Tensor | None
+    real: tf.Tensor | None  # The columns from this one on are padding.
+    cap: float | None
+
+
 class _Chunk(NamedTuple):
     per_token: list[tf.Tensor]  # The losses, whether each target was the likeliest, and in training dx.
     sums: list[tf.Tensor]  # In training, the gradients of the table and of the bias.
 
 
-class _CrossEntropy(Operation):
-    def __init__(self, head: Head, targets: mtf.Tensor, weights: mtf.Tensor | None, z_loss: float) -> None:
-        self._head, self._z_loss, self._trains = head, z_loss, weights is not None
+class HeadLoss(Operation):
+    """Outputs each target's loss, whether it was the likeliest, and with `weights` the head's gradients."""
+
+    def __init__(self, head: Head, targets: mtf.Tensor, weights: mtf.Tensor | None) -> None:
+        self._head, self._trains = head, weights is not None
         self._vocab, self._embd = head.table.shape.dims
         outputs = [(targets.shape.dims, tf.float32)] * 2 + [spec_of(x) for x in head.trained if self._trains]
         super().__init__([targets, targets if weights is None else weights, *head.tensors], outputs)
+
+    def of_logits(
+        self, device: Device, axes: Axes, logits: Logits, targets: tf.Tensor, weights: tf.Tensor | None
+    ) -> tuple[list[tf.Tensor], tf.Tensor | None]:
+        """A chunk's first two outputs, and with `weights` the gradient of `logits.raw`.
+
+        `axes` split the vocabulary, and `targets` count from this device's first column.
+        """
+        raise NotImplementedError
 
     def summed_over(self, layout: Layout, output: mtf.Tensor) -> Axes:
         tokens = layout.axes_of(*self.inputs[0].shape.dimension_names)
@@ -85,6 +106,9 @@ class _CrossEntropy(Operation):
         most, tile = (_GPU_CHUNK_LOGITS, _GPU_TILE) if current_gpu() else (_CHUNK_LOGITS, 1)
         chunks = min(_MOST_CHUNKS, -(-tokens * slice_size(layout, [self._vocab]) // most))
         return min(tokens, -(-tokens // (chunks * tile)) * tile)
+
+    def chunk_count(self, layout: Layout) -> int:
+        return -(-slice_size(layout, self.inputs[0].shape.dims) // self.chunk_size(layout))
 
     def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
         targets, weights, hidden, table, *bias = slices
@@ -125,16 +149,12 @@ class _CrossEntropy(Operation):
             else tf.convert_to_tensor(self._head.n_vocab - first)
         )
         raw = device.sum(tf.matmul(x, table, transpose_b=True), layout.axes_of(self._embd.name))
-        targets = targets - first
-        top, total, chosen = _tiled_statistics(raw, bias, real, targets, self._head.softcap)
-        if axes:
-            local_top, top = top, device.max(top, axes)
-            total, chosen = tf.unstack(device.sum(tf.stack([total * tf.exp(local_top - top), chosen]), axes))
-        log_sum = top + tf.math.log(total)
-        scores = [log_sum - chosen, tf.cast(chosen >= top, tf.float32)]
-        if not self._trains:
+        logits = Logits(raw, bias, real, self._head.softcap)
+        scores, d_raw = self.of_logits(
+            device, axes, logits, targets - first, weights if self._trains else None
+        )
+        if d_raw is None:
             return _Chunk(scores, [])
-        d_raw = _gradient(raw, bias, real, targets, log_sum, weights, self._z_loss, self._head.softcap)
         d_bias = [_column_sum(d_raw)] if self._head.bias in self._head.trained else []
         dx = tf.matmul(d_raw, table)
         with tf.control_dependencies([dx]):  # By then the logits are freed, and this can have their memory.
@@ -144,7 +164,7 @@ class _CrossEntropy(Operation):
     def cost(self, layout: Layout) -> Cost:
         tokens, size = slice_size(layout, self.inputs[0].shape.dims), self._head.hidden.dtype.size
         vocab, embd = slice_size(layout, [self._vocab]), slice_size(layout, [self._embd])
-        chunks = -(-tokens // self.chunk_size(layout))
+        chunks = self.chunk_count(layout)
         split_embd, split_vocab = layout.parts(self._embd.name), layout.parts(self._vocab.name)
         trains_table = self._trains and self._head.table in self._head.trained
         return Cost(
@@ -157,6 +177,23 @@ class _CrossEntropy(Operation):
         )
 
 
+class _CrossEntropy(HeadLoss):
+    def __init__(self, head: Head, targets: mtf.Tensor, weights: mtf.Tensor | None, z_loss: float) -> None:
+        super().__init__(head, targets, weights)
+        self._z_loss = z_loss
+
+    def of_logits(
+        self, device: Device, axes: Axes, logits: Logits, targets: tf.Tensor, weights: tf.Tensor | None
+    ) -> tuple[list[tf.Tensor], tf.Tensor | None]:
+        top, total, chosen = by_tiles(statistics, logits, targets)
+        if axes:
+            local_top, top = top, device.max(top, axes)
+            total, chosen = tf.unstack(device.sum(tf.stack([total * tf.exp(local_top - top), chosen]), axes))
+        log_sum = top + tf.math.log(total)
+        scores = [log_sum - chosen, tf.cast(chosen >= top, tf.float32)]
+        return scores, None if weights is None else _gradient(logits, targets, log_sum, weights, self._z_loss)
+
+
 def _table_gradient(d_raw: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     """A chunk's gradient of the table. On a GPU it is float32, so that cuBLAS adds it to the sum in place."""
     if current_gpu():
@@ -164,41 +201,40 @@ def _table_gradient(d_raw: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     return tf.matmul(d_raw, x, transpose_a=True)
 
 
-def _finished(raw: tf.Tensor, bias: tf.Tensor | None, real: tf.Tensor | None, cap: float | None) -> tf.Tensor:
-    """Logits in float32, with the columns from `real` on masked."""
+def finished(logits: Logits) -> tf.Tensor:
+    """In float32, with the padding masked."""
+    raw, bias, real, cap = logits
     x = tf.cast(raw, tf.float32)
     x = soft_capped(x if bias is None else x + bias, cap)
     return x if real is None else tf.where(tf.range(x.shape[1]) < real, x, _MASKED)
 
 
-def _tiled_statistics(
-    raw: tf.Tensor, bias: tf.Tensor | None, real: tf.Tensor | None, targets: tf.Tensor, cap: float | None
-) -> list[tf.Tensor]:
-    """`_statistics`, on a CPU a few rows at a time: XLA stores what it reduces, and those stay in the cache."""
-    rows = raw.shape[0]
+def by_tiles(reduce: Callable[..., list[tf.Tensor]], logits: Logits, *per_row: tf.Tensor) -> list[tf.Tensor]:
+    """Reduces each row, on a CPU a few at a time: XLA stores what it reduces, and those stay in the cache."""
+    raw, rows = logits.raw, logits.raw.shape[0]
     # Multiples of 32 rows are aligned, and so not copied.
     size = max(32, _TILE_LOGITS // raw.shape[1] // 32 * 32)
     if current_mode() is not JitMode.KERNELS or rows <= size:
-        return _statistics(raw, bias, real, targets, cap)
+        return reduce(logits, *per_row)
     tiles: list[list[tf.Tensor]] = [[]]
     for start in range(0, rows, size):
         with tf.control_dependencies(tiles[-1]):
             tile = tf.slice(raw, [start, 0], [min(size, rows - start), -1])
-            tiles.append(_statistics(tile, bias, real, tf.slice(targets, [start], tile.shape[:1]), cap))
+            vectors = (tf.slice(x, [start], tile.shape[:1]) for x in per_row)
+            tiles.append(reduce(logits._replace(raw=tile), *vectors))
     return [tf.concat(parts, 0) for parts in zip(*tiles[1:], strict=True)]
 
 
 @fused
-def _statistics(
-    raw: tf.Tensor, bias: tf.Tensor | None, real: tf.Tensor | None, targets: tf.Tensor, cap: float | None
-) -> list[tf.Tensor]:
-    x = _finished(raw, bias, real, cap)
+def statistics(logits: Logits, targets: tf.Tensor) -> list[tf.Tensor]:
+    """Each row's maximum, its sum of exp(logit - maximum), and its target's logit, or 0 if another device has that."""
+    (raw, bias, _, cap), x = logits, finished(logits)
     top, total = _in_one_pass(x) if current_gpu() else _in_two_passes(x)
     local = tf.clip_by_value(targets, 0, x.shape[1] - 1)
     chosen = tf.cast(tf.gather(raw, local, batch_dims=1), tf.float32)
     chosen = chosen if bias is None else chosen + tf.gather(bias, local)
     if cap:  # The likeliest target must equal `top`, and two kernels may round one tanh differently.
-        is_top = chosen >= tf.reduce_max(_finished(raw, bias, real, None), 1)
+        is_top = chosen >= tf.reduce_max(finished(logits._replace(cap=None)), 1)
         chosen = tf.where(is_top, top, soft_capped(chosen, cap))
     return [top, total, tf.where(tf.equal(local, targets), chosen, 0.0)]
 
@@ -224,16 +260,9 @@ def _in_one_pass(x: tf.Tensor) -> list[tf.Tensor]:
 
 @fused
 def _gradient(
-    raw: tf.Tensor,
-    bias: tf.Tensor | None,
-    real: tf.Tensor | None,
-    targets: tf.Tensor,
-    log_sum: tf.Tensor,
-    weights: tf.Tensor,
-    z_loss: float,
-    cap: float | None,
+    logits: Logits, targets: tf.Tensor, log_sum: tf.Tensor, weights: tf.Tensor, z_loss: float
 ) -> tf.Tensor:
-    x = _finished(raw, bias, real, cap)
+    (raw, _, _, cap), x = logits, finished(logits)
     probabilities = tf.exp(x - log_sum[:, None])
     pull = tf.where(tf.equal(tf.range(raw.shape[1]), targets[:, None]), weights[:, None], 0.0)
     dx = probabilities * (weights * (1.0 + 2.0 * z_loss * log_sum))[:, None] - pull
