@@ -27,22 +27,11 @@ DERIVED = (
     "slow_sampling",
     "use_tpu",
 )
-# These act only with `mlm_training`, which is refused.
-MASKING = (
-    "mlm_cls_token_id",
-    "mlm_mask_id",
-    "mlm_mask_ignore_ids",
-    "mlm_mask_prob",
-    "mlm_random_token_prob",
-    "mlm_same_token_prob",
-)
 # The values that ask for what happens anyway: one reader serves both input_fns, and only training needs a dataset.
 ACCEPTED: dict[str, tuple] = {
     "model": ("GPT", "GPT2"),
     "input_fn": ("sequential_input", "generic_text"),
     "no_dataset": (False, True),
-    "entmax_loss": (False,),
-    "mlm_training": (False,),
     "lambada_tokens_path": (),
 }
 _ACCEPTED_FOR_EXPERTS: dict[str, tuple] = {
@@ -61,9 +50,7 @@ RENAMED = {"activation_fn": "activation_function", "shuffle_input_filenames": "s
 
 
 def translate(values: Mapping[str, Any]) -> dict[str, Any]:
-    translated = _without(
-        {key: value for key, value in values.items() if key not in DERIVED + MASKING}, ACCEPTED, ""
-    )
+    translated = _without({key: value for key, value in values.items() if key not in DERIVED}, ACCEPTED, "")
     if isinstance(translated.get("moe_params"), Mapping):
         translated["moe_params"] = _without(translated["moe_params"], _ACCEPTED_FOR_EXPERTS, "moe_params.")
     for old, new in RENAMED.items():

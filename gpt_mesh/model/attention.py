@@ -50,6 +50,7 @@ def attention(scope: Scope, x: mtf.Tensor, kind: str, embeds_values: bool = Fals
     q, k, v = by_head("query", q), by_head("key", k), by_head("value", v)
     k, v = (ops.rename(y, "sequence", "memory_length") for y in (k, v))
     if scope.cache:
+        assert settings.is_causal, "a cache cannot hold keys that later tokens change"
         k, v = scope.cache.extend(scope.site, k, v)
     y = ops.rename(MIXERS[kind](scope, q, k, v), WHOLE_HEAD, dims.features.name)
     heads = [dims.heads, dims.group, dims.features]
@@ -79,7 +80,15 @@ def local_attention(scope: Scope, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor) -
 
 def linear_attention(scope: Scope, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor) -> mtf.Tensor:
     tokens = scope.tokens
-    return ops.linear_attention(q, k, v, tokens.positions, in_order=scope.in_order, starts=tokens.starts)
+    return ops.linear_attention(
+        q,
+        k,
+        v,
+        tokens.positions,
+        in_order=scope.in_order,
+        causal=scope.settings.is_causal,
+        starts=tokens.starts,
+    )
 
 
 def _softmax_attention(
@@ -102,6 +111,7 @@ def _softmax_attention(
         else 1.0,
         softcap=settings.attention_softcap,
         in_order=scope.in_order,
+        causal=settings.is_causal,
         window=window,
         starts=tokens.starts,
         learned=learned,

@@ -11,6 +11,7 @@ from gpt_mesh.model import Tokens, gpt
 from gpt_mesh.optim import make_optimizer
 from gpt_mesh.placement import Storage
 from gpt_mesh.placement.weights import DeviceWeights
+from gpt_mesh.step import objective
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ class TrainingGraph:
         head, penalties = gpt(
             graph, settings, tokens, tf.as_dtype(precision), recompute=config.mesh.recompute_grad
         )
-        self.losses, gradients = ops.loss_and_gradients(
-            head, per_token("targets"), per_token("weights", tf.float32), settings.z_loss
+        self.losses, gradients = objective.loss_and_gradients(
+            settings, head, per_token("targets"), per_token("weights", tf.float32)
         )
         row_weights = graph.input("row_weights", [batch], tf.float32)
         graph.backward([*head.trained, *penalties], [*gradients, *[row_weights] * len(penalties)])
@@ -79,6 +80,15 @@ class TrainingGraph:
             for slot, sharding in shardings.items()
         }
 
+    def prepared(self, device: Device, inputs: Mapping[str, tf.Tensor]) -> Mapping[str, tf.Tensor]:
+        """A step's inputs, with `weights` for the tokens that count. A masked model's also gain `targets`."""
+        if self.config.model.is_causal:
+            return inputs
+        first = device.index(self.storage.batch_axes) * device.layout.share(self.config.batch_size)
+        return objective.masked(
+            self.config.model, inputs, inputs["rng_key"], first + tf.range(self.batching.size)
+        )
+
     def lower(
         self, device: Device, weights: DeviceWeights, batch: Mapping[str, tf.Tensor], scale: tf.Tensor
     ) -> tf.Tensor:
@@ -87,11 +97,9 @@ class TrainingGraph:
         return self.total(device, losses, batch)
 
     def feeds(self, batch: Mapping[str, tf.Tensor], scale: tf.Tensor) -> dict[str, tf.Tensor]:
-        ids, counted = batch["ids"], batch["weights"]
+        counted = batch["weights"]
         return {
-            **batch,
-            "ids": ids[:, :-1],
-            "targets": ids[:, 1:],
+            **objective.with_targets(batch),
             "positions": ops.positions_of(counted),
             "weights": counted * scale,
             "row_weights": tf.reduce_sum(counted, 1) * scale,

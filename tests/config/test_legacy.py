@@ -31,6 +31,11 @@ def test_a_config_with_all_that_gpt_neo_derived_is_the_same_config():
     assert dict(Config(SHAPE | derived)) == dict(Config(SHAPE))
 
 
+def test_keys_of_masking_may_hold_anything_until_mlm_training_is_set():
+    assert dict(Config(SHAPE | {"mlm_mask_id": "<mask id>", "mlm_mask_prob": 15})) == dict(Config(SHAPE))
+    assert Config(SHAPE | {"mlm_mask_id": 3}).replace(mlm_training=True).mlm_mask_id == 3
+
+
 def test_null_is_a_keys_default_except_that_it_turns_clipping_off():
     keys = ["moe_layers", "rezero", "weight_decay", "precision", "lr_decay", "activation_fn", "eval_tasks"]
     assert dict(Config(SHAPE | dict.fromkeys(keys))) == dict(Config(SHAPE))
@@ -71,8 +76,6 @@ def test_a_flat_list_of_attention_types_repeats_and_a_counted_one_must_match():
 @pytest.mark.parametrize(
     ("values", "name"),
     [
-        ({"mlm_training": True}, "mlm_training"),
-        ({"entmax_loss": True}, "entmax_loss"),
         ({"model": "BERT"}, "model"),
         ({"input_fn": "mine"}, "input_fn"),
         ({"lambada_tokens_path": "lambada.json"}, "lambada_tokens_path"),

@@ -1,0 +1,97 @@
+"""The settings that say what a model learns to predict, and by which loss."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gpt_mesh.config.declare import list_of, setting
+from gpt_mesh.errors import InputError
+
+# These give stored weights their meaning, but a new run may teach old weights another.
+MASKED_MODEL = ("mlm_training", "mlm_mask_id", "mlm_cls_token_id")
+
+
+@dataclass(frozen=True)
+class ObjectiveSettings:
+    """A part of `ModelSettings`."""
+
+    mlm_training: bool = setting(
+        False, "A masked model: attention sees both ways, and it predicts hidden tokens.", structural=True
+    )
+    mlm_mask_id: int | None = setting(
+        None, "The id that hides a token; `mlm_training` needs it.", least=0, structural=True
+    )
+    mlm_cls_token_id: int | None = setting(
+        None, "An id that a masked model reads before each sequence.", least=0, structural=True
+    )
+    mlm_mask_prob: float = setting(
+        0.15, "The share of tokens that are chosen to be predicted.", least=0, most=1
+    )
+    mlm_same_token_prob: float = setting(
+        0.1, "The share of chosen tokens that stay as they are.", least=0, most=1
+    )
+    mlm_random_token_prob: float = setting(
+        0.0, "The share of chosen tokens that become a random token.", least=0, most=1
+    )
+    mlm_mask_ignore_ids: tuple[int, ...] | None = setting(
+        None, "Ids that are never chosen, and never put in.", parse=list_of(int)
+    )
+    entmax_loss: bool = setting(False, "The Fenchel-Young loss of 1.3-entmax instead of cross-entropy.")
+
+    @property
+    def is_causal(self) -> bool:
+        return not self.mlm_training
+
+    @property
+    def unpredicted_ids(self) -> list[int]:
+        """Those that a masked model is never asked for."""
+        ids = {self.mlm_mask_id, self.mlm_cls_token_id, *(self.mlm_mask_ignore_ids or ())}
+        return sorted(id_ for id_ in ids if id_ is not None)
+
+    def require_causal(self, what: str, fix: str) -> None:
+        if self.mlm_training:
+            raise InputError(
+                f"{what}: needs a model that predicts the next token, and this one fills masks (mlm_training). {fix}"
+            )
+
+    def check_masking(self, n_vocab: int | None, n_ctx: int) -> None:
+        if not self.mlm_training:
+            return
+        if self.mlm_mask_id is None:
+            raise InputError(
+                "mlm_mask_id: mlm_training needs it. Set it to an id that the data does not use."
+            )
+        if self.mlm_mask_id == self.mlm_cls_token_id:
+            raise InputError(
+                f"mlm_cls_token_id: {self.mlm_mask_id} is mlm_mask_id too. Give each its own id."
+            )
+        if self.mlm_cls_token_id is not None and n_ctx < 2:
+            raise InputError("mlm_cls_token_id: fills all of n_ctx 1. Raise n_ctx.")
+        if not self.mlm_mask_prob:
+            raise InputError("mlm_mask_prob: at 0 there is nothing to predict. Raise it; 0.15 is usual.")
+        if self.mlm_same_token_prob + self.mlm_random_token_prob > 1:
+            raise InputError("mlm_same_token_prob and mlm_random_token_prob add up to over 1. Lower one.")
+        ids = {"mlm_mask_id": self.mlm_mask_id, "mlm_cls_token_id": self.mlm_cls_token_id}
+        for key, id_ in ids.items():
+            if n_vocab and id_ is not None and id_ >= n_vocab:
+                needed = 1 + max(self.mlm_mask_id, self.mlm_cls_token_id or 0)
+                raise InputError(f"{key}: {id_} is not a token; n_vocab is {n_vocab}. Set n_vocab={needed}.")
+        for id_ in self.mlm_mask_ignore_ids or ():
+            if id_ < 0 or (n_vocab and id_ >= n_vocab):
+                raise InputError(f"mlm_mask_ignore_ids: {id_} is not a token of this model. Remove it.")
+
+
+def idle_keys(given: Mapping[str, Any]) -> list[str]:
+    """The keys of masking in a causal model's config. Stored configs carry them, so any value must pass."""
+    masking = [key for key in given if key.startswith("mlm_") and key != "mlm_training"]
+    return [] if given.get("mlm_training") else masking
+
+
+def idle_note(given: Mapping[str, Any]) -> str | None:
+    """Names the keys that the objective does not read. gpt-neo took them, so they are no error."""
+    lines = []
+    if masking := [key for key in idle_keys(given) if given[key] is not None]:
+        lines.append(f"{', '.join(masking)}: no effect without mlm_training=true.")
+    if given.get("entmax_loss") and given.get("z_loss"):
+        lines.append("z_loss: no effect with entmax_loss, which has no softmax.")
+    return " ".join(lines) or None
