@@ -11,8 +11,10 @@ import numpy as np
 from gpt_mesh.console import ProgressBar
 from gpt_mesh.data import Batch
 from gpt_mesh.errors import InputError
+from gpt_mesh.evaluation.objective import ObjectiveScorer
 from gpt_mesh.evaluation.request import Request
 from gpt_mesh.evaluation.scorer import Scorer
+from gpt_mesh.placement.model import document_starts
 from gpt_mesh.tokenizer import Tokenizer
 
 # n_ctx + 1 ids, whether each but the first is scored, and whether they are a pair or a conversation.
@@ -47,14 +49,47 @@ def held_out_loss(
         "task": "loss",
         **loss_fields(total / count, count),
         "bits_per_byte": total / math.log(2) / size if size else None,
-        "protocol": f"disjoint windows of {n_ctx} tokens"
-        if request.stride in (None, n_ctx)
-        else f"windows of {n_ctx} tokens that slide by {request.stride}; each token is scored once",
+        "protocol": _windows(request, n_ctx),
+    }
+
+
+def objective_loss(
+    scorer: ObjectiveScorer, batches: Iterable[Batch], request: Request, eos_id: int | None
+) -> dict[str, Any]:
+    """The masked loss or the entmax loss, as in training. Neither gives the probability of a text."""
+    settings, total, count, windows = scorer.model.settings, 0.0, 0, 0
+    with ProgressBar("Scoring", None, unit=" tokens") as progress:
+        for group in _groups(batches, request):
+            ids, counted, is_example = map(np.stack, zip(*group, strict=True))
+            firsts = is_example[:, None] & (np.arange(settings.n_ctx) == 0)
+            losses, scored = scorer.losses(
+                ids, counted, document_starts(ids[:, :-1], eos_id, firsts), windows
+            )
+            total += float(losses[scored].sum(dtype=np.float64))
+            count, windows = count + int(scored.sum()), windows + len(ids)
+            progress.reach(count, f"loss {total / max(1, count):.4f}")
+    if not count:
+        problem = "no token was masked. Give more data" if windows else "the data holds no sequence"
+        raise InputError(f"There is nothing to evaluate: {problem}.")
+    loss = "the entmax loss" if settings.entmax_loss else "cross-entropy"
+    tokens = "masked" if settings.mlm_training else "next"
+    return {
+        "task": "loss",
+        **loss_fields(total / count, count),
+        **({"perplexity": None} if settings.entmax_loss else {}),
+        "bits_per_byte": None,
+        "protocol": f"{loss} of the {tokens} tokens, in {_windows(request, settings.n_ctx)}",
     }
 
 
 def loss_fields(loss: float, tokens: int) -> dict[str, Any]:
     return {"loss": float(loss), "perplexity": math.exp(min(loss, 700)), "tokens": int(tokens)}
+
+
+def _windows(request: Request, n_ctx: int) -> str:
+    if request.stride in (None, n_ctx):
+        return f"disjoint windows of {n_ctx} tokens"
+    return f"windows of {n_ctx} tokens that slide by {request.stride}; each token is scored once"
 
 
 @functools.lru_cache(maxsize=1)

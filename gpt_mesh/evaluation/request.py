@@ -28,6 +28,10 @@ class Request:
         for key, value in given.items():
             if value < 1:
                 raise InputError(f"{key}: must be at least 1, not {value}.")
+        if task != "loss":
+            config.model.require_causal(f"task {task}", "Use the task loss.")
+        if "stride" in given:
+            config.model.require_causal("stride", "Remove it.")
         if given.get("stride", 0) > config.model.n_ctx:
             raise InputError(
                 f"stride: {given['stride']} would skip tokens. Use at most n_ctx, {config.model.n_ctx}."

@@ -3,12 +3,17 @@
 import dataclasses
 
 from gpt_mesh.config.declare import one_of
+from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
 from gpt_mesh.export import hugging_face, output, peft, saved_model
 from gpt_mesh.export.weights import Exported
 
 
 def write(model: Exported, folder: str, format: str, dtype: str | None) -> None:
+    if format != "saved_model":
+        model.settings.require_causal(
+            f"format {format}", "transformers would hide later tokens from it. Use the format saved_model."
+        )
     if dtype is not None:
         if format != "hf":
             raise InputError(f"dtype: the format {format} is always float32. Drop the option.")
@@ -17,3 +22,7 @@ def write(model: Exported, folder: str, format: str, dtype: str | None) -> None:
         peft.write(model, folder)
     else:
         (hugging_face if format == "hf" else saved_model).write(model.merged(), folder)
+    if model.settings.entmax_loss and model.settings.is_causal and model.writes:
+        note(
+            "The model was trained with entmax_loss. The export has its logits, but samples from their softmax."
+        )

@@ -44,14 +44,17 @@ def write(model: Exported, folder: str) -> None:
     options = [tf.TensorSpec([], dtype, name) for name, dtype in _OPTIONS.items()]
     module.weights = served.weights
     module.logits = tf.function(served.logits, input_signature=[_IDS], autograph=False)
-    module.generate = tf.function(served.generate, input_signature=[_IDS, *options], autograph=False)
     named = tf.function(lambda ids: {"logits": module.logits(ids)}, input_signature=[_IDS], autograph=False)
+    signatures = {"serving_default": named}
+    if model.settings.is_causal:
+        module.generate = tf.function(served.generate, input_signature=[_IDS, *options], autograph=False)
+        signatures["generate"] = module.generate
     with output.staged(folder, "saved_model") as staging:
         try:
             tf.saved_model.save(
                 module,
                 staging,
-                {"serving_default": named, "generate": module.generate},
+                signatures,
                 tf.saved_model.SaveOptions(experimental_custom_gradients=False),
             )
         except tf.errors.OpError as error:
@@ -83,7 +86,8 @@ class _Served:
         ]
 
         def of_row(row: tf.Tensor) -> tf.Tensor:
-            logits = self._at_fixed_width(row, self._forward)[0, : tf.size(row), : self._n_vocab]
+            forward = functools.partial(self._forward, tf.size(row))
+            logits = self._at_fixed_width(row, forward)[0, : tf.size(row), : self._n_vocab]
             return tf.ensure_shape(logits, [None, self._n_vocab])
 
         with jit.tracing(jit.JitMode.OFF), tf.control_dependencies(checks):
@@ -165,12 +169,15 @@ class _Served:
         index = tf.reduce_sum(tf.cast(tf.size(row) > tf.constant(self._widths), tf.int32))
         return tf.switch_case(index, [functools.partial(padded_to, width) for width in self._widths])
 
-    def _forward(self, ids: tf.Tensor) -> tf.Tensor:
+    def _forward(self, size: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         model, graph, device = self._model, self._model.graph(), _device()
         dims = [mtf.Dimension("batch", 1), mtf.Dimension("sequence", ids.shape[1])]
-        tokens = Tokens(graph.input("ids", dims, tf.int32), graph.input("positions", dims, tf.int32))
+        # To a masked model, the padding after `size` ids is another document, which it does not see.
+        starts = None if model.settings.is_causal else graph.input("starts", dims, tf.int32)
+        tokens = Tokens(graph.input("ids", dims, tf.int32), graph.input("positions", dims, tf.int32), starts)
         head, _ = gpt(graph, model.settings, tokens, model.dtype)
         feeds = {"ids": ids, "positions": tf.range(ids.shape[1])[None]}
+        feeds["starts"] = tf.where(feeds["positions"] < size, 0, size)
         return graph.lower(device, feeds, model.reader(device, self.weights), [ops.logits(head)])[0]
 
 

@@ -39,14 +39,20 @@ class Outputs(Observer):
         config, settings = self._config, self._config.predicting
         room = config.model.n_ctx - max(1, len(self._inputs.tokenizer.encode(self._prompt)))
         most = settings.predict_max_steps
+        if config.model.mlm_training and most is not None:
+            note("predict_max_steps: no effect with mlm_training, whose samples fill the prompt's masks.")
+            most = None
+        elif config.model.is_causal and most is None:
+            most = room if room > 0 else _TOKENS_PAST_THE_CONTEXT
         samples = self._estimator.predict(
             self._prompt,
             num_samples=config.given.get("predict_batch_size", 1),
-            max_new_tokens=(room if room > 0 else _TOKENS_PAST_THE_CONTEXT) if most is None else most,
+            max_new_tokens=most,
             temperature=_TEMPERATURE,
             entmax=self._entmax,
         )
-        opening = "" if settings.remove_partial_sequences else self._prompt
+        # A masked model's sample is the whole prompt, filled.
+        opening = "" if settings.remove_partial_sequences or config.model.mlm_training else self._prompt
         text = "".join(
             f"{'=' * 40} SAMPLE {index} {'=' * 40}\n{opening}{sample['text']}\n{'=' * 80}\n"
             for index, sample in enumerate(samples)
