@@ -18,6 +18,7 @@ from gpt_mesh.hook import Hook
 from gpt_mesh.inputs import Inputs
 from gpt_mesh.mesh.cluster import process_place
 from gpt_mesh.mesh.faults import plain_errors
+from gpt_mesh.sampling import filling
 from gpt_mesh.sampling.options import SamplingOptions
 from gpt_mesh.sampling.prompts import Prompt, as_prompts
 from gpt_mesh.session import InputFn, Session
@@ -100,8 +101,9 @@ class Estimator:
     ) -> list[dict[str, Any]]:
         """Continues each prompt: a text, a list of messages or a list of ids.
 
-        `options` are those of `gpt-mesh sample`; `on_text(index, text)` streams.
+        `options` are those of `gpt-mesh sample`; `on_text(index, text)` streams. A masked model fills each `[MASK]`.
         """
+        filling.check_options(self.config.model, options)
         suggested = self._session.inputs.tokenizer.conventions.generation_config
         return self._session.sample(as_prompts(prompts), SamplingOptions.of(options, suggested), on_text)
 
@@ -126,9 +128,9 @@ class Estimator:
 
     def logits(self, ids: Any) -> np.ndarray:
         """float32 [batch, length, n_vocab], for ids [batch, length]."""
-        ids = checked_ids(ids, self.config.model)
+        ids, session = checked_ids(ids, self.config.model), self._session
         with plain_errors():
-            return self._session.scorer.logits(ids)
+            return (session.scorer if self.config.model.is_causal else session.objective_scorer).logits(ids)
 
 
 def session_of(estimator: Estimator) -> Session:

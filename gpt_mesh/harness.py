@@ -22,6 +22,7 @@ class HarnessModel(LM):
 
     def __init__(self, estimator: Estimator) -> None:
         super().__init__()
+        estimator.config.model.require_causal("HarnessModel", "Use Estimator.evaluate for its masked loss.")
         self._estimator = estimator
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:

@@ -178,7 +178,7 @@ class Inputs:
 
     def _open(self, datasets: Any, eval_datasets: Any) -> Corpus:
         data = self._config.data
-        return open_corpus(
+        corpus = open_corpus(
             datasets,
             eval_datasets,
             tokenizer=self.source.tokenizer if self.source else None,
@@ -189,3 +189,6 @@ class Inputs:
             packed=data.pack_examples is not False,
             adapt=self._adapt,
         )
+        if corpus.has_examples:
+            self._config.model.require_causal("A dataset of pairs or conversations", "Use plain text.")
+        return corpus

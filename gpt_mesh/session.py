@@ -11,11 +11,13 @@ from gpt_mesh.checkpoint import adapters, lookup, native, settings
 from gpt_mesh.checkpoint.hugging_face import HuggingFaceModel
 from gpt_mesh.checkpoint.source import DamagedError, Progress, Source
 from gpt_mesh.config import Config
+from gpt_mesh.config.objective import idle_note
 from gpt_mesh.console import note
 from gpt_mesh.data import input_fn_batches
 from gpt_mesh.evaluation import benchmarks, loss
 from gpt_mesh.evaluation.continuations import Continuations
 from gpt_mesh.evaluation.items import read_items
+from gpt_mesh.evaluation.objective import ObjectiveScorer
 from gpt_mesh.evaluation.request import Request
 from gpt_mesh.evaluation.scorer import Scorer
 from gpt_mesh.export.weights import Exported, reader_of
@@ -28,6 +30,7 @@ from gpt_mesh.model.tuning import tuning_of
 from gpt_mesh.placement import PlacedModel, Storage
 from gpt_mesh.planning.machine import Machine
 from gpt_mesh.planning.plan import Plan, choose_storage, refit_note
+from gpt_mesh.sampling.filling import Filler
 from gpt_mesh.sampling.options import SamplingOptions
 from gpt_mesh.sampling.prompts import Prompt, Prompts
 from gpt_mesh.sampling.sampler import Listener, Sampler
@@ -86,6 +89,8 @@ class Session:
     def start_training(self, plan: Plan) -> None:
         """Places the model as planned, with the optimizer's state. Call it on a session that has no model yet."""
         config, source = self.config, self.inputs.source if self.inputs.resumes else None
+        if message := idle_note(config.given):
+            self.say(message)
         model = self._place(plan.graph.storage, plan.graph.parameters)
         slots = {name: model.mesh.variable(sharding) for name, sharding in plan.graph.slots.items()}
         if source and adapters.stored_tuning(source) != tuning_of(config.model, config.tuning):
@@ -119,7 +124,9 @@ class Session:
     ) -> list[dict[str, Any]]:
         if options.seed is None:
             options = dataclasses.replace(options, seed=self.config.run.seed)
-        sampler = self._sampler
+        if self.config.model.entmax_loss:
+            options = dataclasses.replace(options, entmax=True)
+        sampler = self._sampler if self.config.model.is_causal else self._filler
         with plain_errors():
             return sampler.generate(prompts, options, listener)
 
@@ -145,6 +152,12 @@ class Session:
     def scorer(self) -> Scorer:
         return Scorer(self.model, self.config.mesh.tokens_per_mb_per_replica or 4096)
 
+    @functools.cached_property
+    def objective_scorer(self) -> ObjectiveScorer:
+        return ObjectiveScorer(
+            self.model, self.config.mesh.tokens_per_mb_per_replica or 4096, self.config.run.seed
+        )
+
     @property
     def continuations(self) -> Continuations:
         prompts = self._prompts  # First, so that a missing tokenizer shows before the weights are loaded.
@@ -154,6 +167,13 @@ class Session:
     def _sampler(self) -> Sampler:
         prompts = self._prompts
         return Sampler(self.model, prompts, self.config.run.predict_batch_size)
+
+    @functools.cached_property
+    def _filler(self) -> Filler:
+        prompts = self._prompts
+        return Filler(
+            self.model, self.objective_scorer.logits_at, prompts, self.config.run.predict_batch_size
+        )
 
     @functools.cached_property
     def _prompts(self) -> Prompts:
@@ -174,6 +194,8 @@ class Session:
             assert corpus
             batches = corpus.held_out(size, n_vocab=n_vocab)
         with contextlib.closing(batches), plain_errors():
+            if config.model.mlm_training or config.model.entmax_loss:
+                return loss.objective_loss(self.objective_scorer, batches, request, inputs.masking_eos_id)
             return loss.held_out_loss(scorer, batches, request, tokenizer, inputs.masking_eos_id)
 
     def _place(self, storage: Storage, parameters: Mapping[str, ops.Parameter] | None = None) -> PlacedModel:

@@ -85,19 +85,22 @@ class Reference:
             q, k = self.norm(q, f"{name}/query_norm", "rms"), self.norm(k, f"{name}/key_norm", "rms")
         if config.rotary_emb:
             q, k = self.rotary(q), self.rotary(k)
-        seen = torch.ones(length, length).tril().bool() & (
-            documents[:, None, :, None] == documents[:, None, None, :]
-        )
+        seen = documents[:, None, :, None] == documents[:, None, None, :]
+        if not config.mlm_training:
+            seen = seen.tril()
         if kind == "local":
-            seen = seen.triu(1 - config.local_attention_radius)
+            seen = seen.triu(1 - config.local_attention_radius).tril(config.local_attention_radius)
         if kind == "global" and config.num_mem_kv:
             k = torch.cat([self.weights[f"{name}/memory_keys"].expand(batch, -1, -1, -1), k], 2)
             v = torch.cat([self.weights[f"{name}/memory_values"].expand(batch, -1, -1, -1), v], 2)
             seen = F.pad(seen, (config.num_mem_kv, 0), value=True)
         if kind == "linear":
             k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], 1) for part in (k, v))
-            scores = q.softmax(-1) @ k.exp().transpose(2, 3) * seen
-            y = scores @ v / (scores.sum(-1, keepdim=True) + 1e-6)
+            if config.mlm_training:
+                y = q.softmax(-1) / (seen.double() @ k.exp()) @ k.exp().transpose(2, 3) * seen @ v
+            else:
+                scores = q.softmax(-1) @ k.exp().transpose(2, 3) * seen
+                y = scores @ v / (scores.sum(-1, keepdim=True) + 1e-6)
         else:
             y = F.scaled_dot_product_attention(
                 q, k, v, seen, scale=None if config.scale_attention else 1.0, enable_gqa=True
@@ -127,7 +130,7 @@ class Reference:
         mlp = self.experts if index in (config.moe_layers or ()) else self.mlp
         return x + share * gain("mlp") * mlp(self.norm(x, f"{name}/mlp_norm"), f"{name}/mlp")
 
-    def logits(self, ids, eos_id=None):
+    def logits(self, ids, eos_id=None, documents=None):
         config, weights, ids = self.config, self.weights, torch.tensor(ids).long()
         self.penalty = torch.zeros(len(ids), dtype=torch.float64)
         x, positions = weights["token_embedding"][ids], torch.arange(ids.shape[1])
@@ -140,8 +143,10 @@ class Reference:
             )
         elif not config.rotary_emb:
             x = x + weights["position_embedding"][positions]
+        if documents is None:
+            documents = (ids == (-1 if eos_id is None else eos_id)).cumsum(1)
         for index in range(config.n_layer):
-            x = self.block(x, index, (ids == (-1 if eos_id is None else eos_id)).cumsum(1))
+            x = self.block(x, index, documents)
         if not (self.neo and config.no_weight_tie):
             x = self.norm(x, "final_norm", "rms" if config.rmsnorm else "layer")
         return x @ weights["output/weight" if config.no_weight_tie else "token_embedding"].T + weights.get(

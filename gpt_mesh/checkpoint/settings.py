@@ -10,6 +10,7 @@ from gpt_mesh.config import Config, ModelSettings
 from gpt_mesh.config.config import FIELDS, mark
 from gpt_mesh.config.declare import checked, show
 from gpt_mesh.config.model import ARCHITECTURES
+from gpt_mesh.config.objective import MASKED_MODEL
 from gpt_mesh.config.rotary import ORIGINAL, parse_scaling
 from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
@@ -51,6 +52,7 @@ def with_shape_of(config: Config, source: Source, resumes: bool = False) -> Conf
     stored = Config(source.settings).model
     wanted = {key: config.given[key] for key in (config.typed if resumes else config.chosen)}
     changes = _rotary_changes(stored, wanted)
+    changes |= {key: config.given[key] for key in MASKED_MODEL if key in config.given}
     shape = stored.structure() | changes
     replaced = [key for key in _STRUCTURAL if key not in changes and _contradicts(config, key, shape)]
     for key in filter(config.typed.__contains__, replaced):

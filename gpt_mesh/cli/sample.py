@@ -78,6 +78,7 @@ def run(args: argparse.Namespace) -> None:
     prompts = [_as_chat(prompt, history) for prompt in prompts] if args.chat else prompts
     inputs = arguments.open_model(args)
     if args.chat:  # A missing or broken template shows before the model is loaded.
+        inputs.config.model.require_causal("--chat", "Drop it, and write [MASK] in the prompt.")
         trial = prompts[0] if prompts else _as_chat("a", history)
         Prompts(inputs.tokenizer, inputs.config.model.vocab_size).of(trial)
     estimator = arguments.estimator_of(inputs)
@@ -127,7 +128,9 @@ def _answer(estimator: Any, prompts: list[Any], options: dict[str, Any], as_json
                     arguments.print_result(result, as_json=True)
                 elif arguments.prints_results():
                     print(
-                        ("-" * 40 + "\n") * bool(index) + _shown(result["prompt"]) + result["text"],
+                        ("-" * 40 + "\n") * bool(index)
+                        + _shown(estimator, result["prompt"])
+                        + result["text"],
                         flush=True,
                     )
             if len(prompts) > size and arguments.prints_results():
@@ -135,14 +138,15 @@ def _answer(estimator: Any, prompts: list[Any], options: dict[str, Any], as_json
     return first
 
 
-def _shown(prompt: Any) -> str:
-    """A reply is printed without its conversation."""
-    return prompt if isinstance(prompt, str) else ""
+def _shown(estimator: Any, prompt: Any) -> str:
+    """A reply is printed without its conversation, and a masked model's text holds its prompt."""
+    return prompt if isinstance(prompt, str) and estimator.config.model.is_causal else ""
 
 
 def _stream(estimator: Any, prompt: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Every process streams, since all must draw the same number of tokens at a time."""
-    unprinted = [_shown(prompt)]  # It waits for the first text, so that no note or error lands in its middle.
+    # The prompt waits for the first text, so that no note or error lands in its middle.
+    unprinted = [_shown(estimator, prompt)]
 
     def show(_: int, text: str) -> None:
         if arguments.prints_results():

@@ -12,6 +12,7 @@ from gpt_mesh.config.declare import check_texts, checked, show
 from gpt_mesh.config.layout import Layout, find_misfit, fixed_sizes, parse_mesh_shape, parse_rules
 from gpt_mesh.config.mesh import MeshSettings
 from gpt_mesh.config.model import ARCHITECTURES, ModelSettings, is_pattern
+from gpt_mesh.config.objective import idle_keys
 from gpt_mesh.config.optimizer import OptimizerSettings
 from gpt_mesh.config.predicting import PredictSettings
 from gpt_mesh.config.reading import find_config, read_json_object
@@ -65,7 +66,8 @@ class Config(Mapping[str, Any]):
         }
         for key, value in given.items():
             check_texts(key, value)
-        typed = {key: checked(FIELDS[key], value) for key, value in given.items()}
+        idle = idle_keys(given)
+        typed = {key: checked(FIELDS[key], value) for key, value in given.items() if key not in idle}
         typed = ARCHITECTURES[typed.get("architecture", "gpt_neo")] | typed
         n_layer = typed.get("n_layer", ModelSettings.n_layer)
         is_default = "attention_types" in typed and "attention_types" not in given
@@ -140,6 +142,8 @@ class Config(Mapping[str, Any]):
     def check_sizes(self) -> None:
         """Checks that the batch and the mesh fit the model's shape."""
         self.model.check_combinations()
+        if self.run.eval_tasks:
+            self.model.require_causal("eval_tasks", "Set eval_tasks=null.")
         tokens, n_ctx = self.run.train_batch_tokens, self.model.n_ctx
         if tokens and tokens % n_ctx:
             nearest = max(1, round(tokens / n_ctx)) * n_ctx

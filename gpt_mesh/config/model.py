@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from gpt_mesh.config import limits
 from gpt_mesh.config.declare import list_of, of_kind, one_of, setting, show
+from gpt_mesh.config.objective import ObjectiveSettings
 from gpt_mesh.config.rotary import RotaryScaling, parse_scaling
 from gpt_mesh.errors import InputError
 
@@ -147,7 +148,7 @@ def _shape(default: Any, help: str, **rules: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class ModelSettings:
+class ModelSettings(ObjectiveSettings):
     architecture: str = _shape(
         "gpt_neo",
         "The family. Sets the defaults of other keys, and its few details that have no key.",
@@ -312,6 +313,7 @@ class ModelSettings:
 
     def check_combinations(self) -> None:
         """Checks the keys that depend on others, which under `init_from` the stored model has yet to set."""
+        self.check_masking(self.n_vocab, self.n_ctx)
         defaults = ARCHITECTURES[self.architecture]
         for key, needed in _NEEDS.items():
             is_set = getattr(self, key) not in (defaults.get(key), getattr(ModelSettings, key))

@@ -56,7 +56,6 @@ def reference() -> str:
                 for key, values in legacy.ACCEPTED.items()
             ),
             [_code(legacy.DERIVED), "Dropped: gpt-neo derived them from its flags and dataset configs."],
-            [_code(legacy.MASKING), "Dropped: they act only with `mlm_training`."],
         ],
     )
     return "\n".join([_OPENING, *(f"## {title}\n\n{text}" for title, text in sections.items())])

@@ -118,6 +118,7 @@ class Corpus:
         self.fingerprint = digest(shares, *(stream.checksum for stream in self._streams))
         self.train_tokens = sum(stream.unpadded_tokens for stream in self._streams)
         self.is_packed = packed and any(isinstance(stream, ExampleStream) for stream in self._streams)
+        self.has_examples = any(type(stream) is not Stream for stream in [*self._streams, *held_out])
         self.has_conversations = any(file.format == CONVERSATIONS for file in train_files)
         self.has_held_out = bool(self._held_out)
         self.description = f"{names}: {self.train_tokens:,} tokens" if train else names

@@ -47,7 +47,7 @@ class TrainStep:
     def __call__(
         self, device: Device, state: Mapping[str, Any], inputs: Mapping[str, tf.Tensor]
     ) -> tf.Tensor:
-        scalars = Scalars.unpack(inputs["scalars"])
+        scalars, inputs = Scalars.unpack(inputs["scalars"]), self._graph.prepared(device, inputs)
         tokens = tf.maximum(device.sum(tf.reduce_sum(inputs["weights"]), self._storage.batch_axes), 1.0)
         loss, weights = self._accumulate(device, state, inputs, scalars.loss_scale / tokens)
         gradients = weights.summed_gradients(self._parameters)
@@ -68,7 +68,7 @@ class TrainStep:
     ) -> tuple[tf.Tensor, DeviceWeights]:
         size, count = self._batching.micro_batch, self._batching.count
         share = device.layout.share(self._config.batch_size)
-        rows = {name: inputs[name] for name in ("ids", "weights", "starts") if name in inputs}
+        rows = {name: inputs[name] for name in ("ids", "targets", "weights", "starts") if name in inputs}
         rows["sequence_ids"] = tf.range(size * count) + device.index(self._storage.batch_axes) * share
         key = {"rng_key": inputs["rng_key"]}
 

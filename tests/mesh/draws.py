@@ -41,6 +41,16 @@ MODELS = [
     {"n_layer": 2, "moe_layers": [0, 1], "moe_params": {"moe_num_experts": 4, "moe_loss_coef": 0.5}},
 ]
 TUNINGS = [{}, {"lora_rank": 2}, {}, {"freeze": "token_embedding,layer_0/attention"}, {}]
+MASKED = {"mlm_training": True, "mlm_mask_id": 3, "mlm_mask_prob": 0.4, "mlm_random_token_prob": 0.1}
+OBJECTIVES = [
+    {},
+    MASKED,
+    {"entmax_loss": True},
+    {},
+    {**MASKED, "mlm_cls_token_id": 4, "mask_documents": True, "entmax_loss": True},
+    {},
+    {},
+]
 
 
 def is_compiled(seed):
@@ -58,6 +68,7 @@ def draw(seed):
         "train_batch_size": 6,
         "lr": 0.003,
         **TUNINGS[seed % len(TUNINGS)],
+        **OBJECTIVES[seed % len(OBJECTIVES)],
     }
     meshes = MESHES
     if is_compiled(seed):  # Compiling takes time for each layer on each device.
