@@ -70,7 +70,10 @@ def main() -> None:
             )
             losses, seconds = zip(*map(trial, runs), strict=True)
             each = " ".join(f"{loss:.3f}" for loss in losses)
-            print(f"{statistics.mean(losses):.3f} ({each}) {statistics.median(seconds):6.1f} s  {change}", flush=True)
+            print(
+                f"{statistics.mean(losses):.3f} ({each}) {statistics.median(seconds):6.1f} s  {change}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from gpt_mesh.placement import Storage
 from gpt_mesh.planning.hardware import Hardware
 from gpt_mesh.planning.storage import storage_of
 from gpt_mesh.step.graph import Batching, TrainingGraph
+from gpt_mesh.step.pipeline import in_flight
 
 MIB = 1 << 20
 
@@ -36,6 +37,7 @@ class Estimate:
     traffic: int  # Bytes that a device sends in a step.
     flops: float  # Of a device in a step.
     seconds: float
+    idle: float  # The share of them in which a stage waits for the pipeline to fill or drain.
 
     @property
     def memory(self) -> int:
@@ -52,9 +54,11 @@ def training_graph(
 def estimate(training: TrainingGraph, hardware: Hardware) -> Estimate:
     storage, batching, precision = training.storage, training.batching, training.precision
     layout, parameters = storage.layout, training.trained.values()
+    stages = layout.parts("layers")
     with _targeting(hardware):
         operations = training.graph.needed([training.losses])
-        walk = _Walk(storage, operations, accumulates=batching.count > 1 and not batching.concurrent)
+        accumulates = stages > 1 or (batching.count > 1 and not batching.concurrent)
+        walk = _Walk(storage, operations, accumulates, in_flight(stages, batching.count))
 
     weights, slots = (
         sum(x.slice_bytes for x in part.values()) for part in (training.weights, training.slots)
@@ -66,10 +70,22 @@ def estimate(training: TrainingGraph, hardware: Hardware) -> Estimate:
     )
 
     transient = walk.peak * (batching.count if batching.concurrent else 1)
-    traffic, flops = walk.traffic * batching.count + summed, walk.flops * batching.count
-    touched = walk.touched * batching.count + 3 * updated + 2 * slots
+    exchanged = walk.handed_on * (stages - 1)
+    traffic, flops = (walk.traffic + exchanged) * batching.count + summed, walk.flops * batching.count
     matmul_rate = hardware.flops / (2 if precision == "float32" != hardware.precision else 1)
-    seconds = flops / matmul_rate + touched / hardware.bandwidth + traffic / hardware.link
+    # Within a micro-batch the batch's axis carries something only if it also splits the weights.
+    quiet = ("layers",) if storage.shard_state == "all" else ("layers", "batch")
+    busy = layout.axes_of(*(name for name, _ in layout.rules if name not in quiet))
+    micro_batch = (
+        walk.flops / matmul_rate
+        + walk.touched / hardware.bandwidth
+        + walk.traffic / hardware.link_along(layout, busy)
+        + exchanged / hardware.link_along(layout, layout.axes_of("layers"))
+        + (walk.collectives + 2 * (stages > 1)) * hardware.latency
+    )
+    update = (3 * updated + 2 * slots) / hardware.bandwidth
+    update += summed / hardware.link_along(layout, layout.axes_of("batch", "sequence"))
+    seconds = micro_batch * (batching.count + stages - 1) + update
     return Estimate(
         parameters=sum(math.prod(p.shape) for p in training.parameters.values()),
         weights=weights,
@@ -79,7 +95,8 @@ def estimate(training: TrainingGraph, hardware: Hardware) -> Estimate:
         runtime=_runtime(hardware, len(operations), weights + slots, transient),
         traffic=round(traffic),
         flops=flops,
-        seconds=seconds + walk.collectives * batching.count * hardware.latency,
+        seconds=seconds,
+        idle=micro_batch * (stages - 1) / seconds,
     )
 
 
@@ -103,7 +120,9 @@ def _runtime(hardware: Hardware, operations: int, state: int, transient: int) ->
 class _Walk:
     """Follows the operations in the order in which they run, holding each result until its last use."""
 
-    def __init__(self, storage: Storage, operations: list[mtf.Operation], accumulates: bool) -> None:
+    def __init__(
+        self, storage: Storage, operations: list[mtf.Operation], accumulates: bool, in_flight: int
+    ) -> None:
         self._storage, self._layout = storage, storage.layout
         self.flops = self.touched = self.traffic = self.collectives = 0.0
         self._passes = 1  # How often the operation at hand runs.
@@ -115,7 +134,8 @@ class _Walk:
             self._gradients = {p.name: 4 * storage.weights(p).slice_size for p in accumulated}
 
         loops = [item for item in grouped(operations, []) if isinstance(item, Loop)]
-        passes = {op: loop.enter.count for loop in loops for op in loop.body}
+        passes = {op: loop.count(self._layout) for loop in loops for op in loop.body}
+        self.handed_on = sum(slice_bytes(self._layout, loop.exit.outputs[0]) for loop in loops)
         buffers: dict[mtf.Tensor, mtf.Tensor] = {}
         last_use: dict[mtf.Tensor, int] = {}
         first_reads: dict[tuple, mtf.Operation] = {}
@@ -135,7 +155,9 @@ class _Walk:
         for loop in loops:
             end = operations.index(loop.exit)
             last_use |= {buffers[x]: max(end, last_use[buffers[x]]) for x in loop.captured}
-        copies = {buffers[y]: loop.enter.count for loop in loops for y in loop.saved}
+        copies = {buffers[y]: loop.count(self._layout) * in_flight for loop in loops for y in loop.saved}
+        if in_flight > 1:  # Other micro-batches' activations are there all the time.
+            last_use |= dict.fromkeys(copies, len(operations))
         freed_at = defaultdict(list)
         for x, index in last_use.items():
             freed_at[index].append(x)

@@ -4,9 +4,12 @@ import re
 from dataclasses import dataclass, replace
 
 from gpt_mesh.accelerators import tpu_generation
+from gpt_mesh.config.layout import Axes, Layout
 from gpt_mesh.errors import InputError, suggest
 
 GIB = 1 << 30
+# Assumed between hosts, in bytes a second: 100 Gb/s for each GPU that has NVLink, and otherwise 10 Gb/s a host.
+_NVLINK, _NETWORK, _ETHERNET = 100e9, 12.5e9, 1.25e9
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,14 @@ class Hardware:
     latency: float = 2e-5  # Seconds a collective.
     topology: str | None = None  # As the TPU compiler names it.
     capability: tuple[int, int] | None = None  # An NVIDIA GPU's.
+    per_host: int = 8
+
+    def link_along(self, layout: Layout, axes: Axes) -> float:
+        """The bytes a second that a device can send along these axes, which is less where they join hosts."""
+        hosts = {number // self.per_host for number in layout.groups(axes)[0]}
+        if self.kind == "TPU" or len(hosts) == 1:  # A pod's own links join its hosts.
+            return self.link
+        return min(self.link, _NETWORK if self.link >= _NVLINK else _ETHERNET / self.per_host)
 
 
 _GPUS = {

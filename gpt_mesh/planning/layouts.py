@@ -23,6 +23,8 @@ _ROLES = (
     ("intermediate_expanded", "expert_hidden", "vocab"),
     ("sequence",),
     ("embd",),
+    ("layers",),
+    ("layers", "vocab"),
     (),
 )
 
@@ -38,6 +40,8 @@ def candidates(config: Config, devices: int) -> list[Layout]:
         found = [Layout(mesh, rules) for mesh in _meshes(names, devices)]
         legal = [layout for layout in found if not find_misfit(layout, sizes)]
         return legal or [_refitted(found[0], devices, sizes)]
+    if config.tuning.freeze or config.mesh.scan_layers is False:  # Stages need a loop over like layers.
+        del sizes["layers"]
     if axes is not None and Layout(axes).size == devices:
         found = [
             Layout(axes, rules) for rules in _assignments([axis for axis, size in axes if size > 1], sizes)
@@ -51,7 +55,7 @@ def candidates(config: Config, devices: int) -> list[Layout]:
             for mesh in dict.fromkeys(meshes)
             if mesh[0][0] == "x"
             for rules in _assignments([axis for axis, size in mesh if size > 1], sizes)
-            if len(mesh) == 1 or ("batch", "x") in rules
+            if len(mesh) == 1 or {("batch", "x"), ("layers", "x")}.intersection(rules)
         ]
     legal = [layout for layout in found if not find_clash(layout.rules) and not find_misfit(layout, sizes)]
     working = {layout: layout.count({axis for _, axis in layout.rules}) for layout in legal}
@@ -69,7 +73,8 @@ def _meshes(names: list[str], devices: int) -> Iterator[tuple[tuple[str, int], .
 
 
 def _assignments(axes: list[str], sizes: dict[str, int]) -> Iterator[Rules]:
-    present = [tuple(name for name in role if name in (*sizes, "batch", "vocab")) for role in _ROLES]
+    roles_here = [role for role in _ROLES if "layers" in sizes or "layers" not in role]
+    present = [tuple(name for name in role if name in (*sizes, "batch", "vocab")) for role in roles_here]
     for roles in itertools.product(dict.fromkeys(present), repeat=len(axes)):
         rules = tuple((dimension, axis) for axis, role in zip(axes, roles, strict=True) for dimension in role)
         if len(dict(rules)) == len(rules):

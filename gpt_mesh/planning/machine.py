@@ -1,5 +1,7 @@
 """The devices of this run, as the planner and a model need them."""
 
+from dataclasses import replace
+
 from gpt_mesh import runtime
 from gpt_mesh.config import Config
 from gpt_mesh.config.layout import Layout
@@ -13,7 +15,7 @@ class Machine:
     def __init__(self, config: Config, devices: Devices | None = None) -> None:
         self.devices = devices = devices or find_devices(config.mesh, config.model_path)
         self.precision = choose_precision(config.mesh.precision, devices.kind)
-        self.hardware: Hardware = found_hardware(
+        hardware = found_hardware(
             devices.kind,
             devices.count,
             devices.memory,
@@ -22,6 +24,7 @@ class Machine:
             runtime.cores() / len(devices.names),
             compute_capability(devices.kind),
         )
+        self.hardware: Hardware = replace(hardware, per_host=len(devices.names))
 
     def mesh(self, config: Config, layout: Layout) -> Mesh:
         if isinstance(self.devices, TpuDevices):

@@ -1,5 +1,6 @@
 """Choosing the layout and the micro-batch."""
 
+import functools
 from dataclasses import dataclass, replace
 
 from gpt_mesh.config import Config
@@ -16,6 +17,9 @@ from gpt_mesh.step.graph import Batching, TrainingGraph
 _ENOUGH_TOKENS = {"CPU": 4096}
 _ENOUGH_ON_ACCELERATORS = 65536
 _MOST_TRIED = 4
+_BUSY_PER_IDLE_TICK = (
+    8  # Where the batch allows, a pipeline gets enough micro-batches to idle a ninth of the time.
+)
 # From this size of the residual stream, a CPU recomputes norms and activations: it saves memory, and matmuls dominate.
 SELECTIVE_RECOMPUTE_ELEMENTS = 1 << 18
 
@@ -84,36 +88,41 @@ def refit_note(config: Config, layout: Layout) -> str | None:
 
 
 def _ranked(config: Config, hardware: Hardware, layouts: list[Layout]) -> list[Layout]:
-    """The few fastest layouts, then the few smallest. Costs are extrapolated from models of one and two layers."""
+    """The few fastest layouts, then the few smallest. Costs are extrapolated from one and two layers in each stage."""
     model = config.model
-    shallow = [
-        config.replace(
-            n_layer=n,
+
+    @functools.cache
+    def shallow(n_layer: int) -> Config:
+        return config.replace(
+            n_layer=n_layer,
             attention_types=None,
+            value_embeddings=None,
             freeze=None,
             lora_targets=None,
-            moe_layers=[0] if model.moe_layers else None,
+            moe_layers=list(range(n_layer)) if model.moe_layers else None,
         )
-        for n in (1, 2)
-    ]
+
     costs = {}
     for layout in layouts:
-        batching = Batching.of(layout.share(config.batch_size), _most_rows(config, hardware))
-        one, two = (Plan.of(variant, hardware, layout, batching).estimate for variant in shallow)
+        stages = layout.parts("layers")
+        batching = Batching.of(layout.share(config.batch_size), _most_rows(config, hardware, layout))
+        one, two = (Plan.of(shallow(n * stages), hardware, layout, batching).estimate for n in (1, 2))
         pairs = (one.seconds, two.seconds), (one.weights + one.optimizer, two.weights + two.optimizer)
-        costs[layout] = [first + (second - first) * (model.n_layer - 1) for first, second in pairs]
+        costs[layout] = [first + (second - first) * (model.n_layer / stages - 1) for first, second in pairs]
     possible = [layout for layout in layouts if hardware.memory is None or costs[layout][1] < hardware.memory]
     fastest = sorted(possible, key=lambda layout: costs[layout][0])[:_MOST_TRIED]
     return list(dict.fromkeys([*fastest, *sorted(layouts, key=lambda layout: costs[layout][::-1])[:2]]))
 
 
-def _most_rows(config: Config, hardware: Hardware) -> int | None:
+def _most_rows(config: Config, hardware: Hardware, layout: Layout) -> int | None:
     """The largest micro-batch to consider; None for a device's whole share."""
     if config.mesh.tokens_per_mb_per_replica:
         return max(1, config.mesh.tokens_per_mb_per_replica // config.model.n_ctx)
-    if not _accumulates_freely(config, hardware):
+    if not _accumulates_freely(config, hardware, layout):
         return None
     most = max(1, _ENOUGH_TOKENS.get(hardware.kind, _ENOUGH_ON_ACCELERATORS) // config.model.n_ctx)
+    if (stages := layout.parts("layers")) > 1:
+        return max(1, min(most, layout.share(config.batch_size) // (_BUSY_PER_IDLE_TICK * (stages - 1))))
     axes, rules = parse_mesh_shape(config.mesh.mesh_shape), parse_rules(config.mesh.layout)
     # Without a memory limit to go by, a device takes no more than on the mesh that the config was written for.
     if axes and rules and (hardware.kind == "CPU" or hardware.memory is None):
@@ -121,15 +130,16 @@ def _most_rows(config: Config, hardware: Hardware) -> int | None:
     return most
 
 
-def _accumulates_freely(config: Config, hardware: Hardware) -> bool:
-    """Whether the config leaves the micro-batch to us: its batch is in tokens, or its mesh is refitted."""
+def _accumulates_freely(config: Config, hardware: Hardware, layout: Layout) -> bool:
+    """Whether the config leaves the micro-batch to us: it has stages, a batch in tokens, or a mesh that is refitted."""
     axes = parse_mesh_shape(config.mesh.mesh_shape)
     is_refitted = axes is not None and Layout(axes).size != hardware.count
-    return not config.mesh.tokens_per_mb_per_replica and (is_refitted or bool(config.run.train_batch_tokens))
+    is_free = is_refitted or bool(config.run.train_batch_tokens) or layout.parts("layers") > 1
+    return is_free and not config.mesh.tokens_per_mb_per_replica
 
 
 def _batched(config: Config, hardware: Hardware, layout: Layout) -> Plan:
-    most = _most_rows(config, hardware)
+    most = _most_rows(config, hardware, layout)
     while True:
         batching = Batching.of(layout.share(config.batch_size), most)
         if (
@@ -142,7 +152,7 @@ def _batched(config: Config, hardware: Hardware, layout: Layout) -> Plan:
             residual = batching.micro_batch * config.model.n_ctx * config.model.n_embd
             batching = replace(batching, selective_recompute=residual >= SELECTIVE_RECOMPUTE_ELEMENTS)
         plan = Plan.of(config, hardware, layout, batching)
-        if plan.fits or batching.micro_batch == 1 or not _accumulates_freely(config, hardware):
+        if plan.fits or batching.micro_batch == 1 or not _accumulates_freely(config, hardware, layout):
             return plan
         cost = plan.estimate
         fixed = cost.weights + cost.gradients + cost.optimizer

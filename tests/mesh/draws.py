@@ -57,6 +57,11 @@ def is_compiled(seed):
     return seed % 4 < 2
 
 
+def is_staged(seed):
+    """Stages must be alike, which they are not if one layer is frozen."""
+    return seed % 3 == 1 and "freeze" not in TUNINGS[seed % len(TUNINGS)]
+
+
 def draw(seed):
     """What decides the numbers, and what must not."""
     rng = random.Random(seed)
@@ -72,10 +77,11 @@ def draw(seed):
     }
     meshes = MESHES
     if is_compiled(seed):  # Compiling takes time for each layer on each device.
-        numbers["n_layer"], meshes = 2, [mesh for mesh in MESHES if math.prod(mesh) <= 4]
+        repeats = len(numbers.get("attention_types", ["global"])) if is_staged(seed) else 1
+        numbers["n_layer"], meshes = 2 * repeats, [mesh for mesh in MESHES if math.prod(mesh) <= 4]
     while True:
         axes = dict(zip("xyz", rng.choice(meshes), strict=False))
-        rules = []
+        rules = [("layers", rng.choice(list(axes)))] * is_staged(seed)
         for name in ["batch"] * rng.randrange(2) + rng.sample(NAMES, rng.randint(1, len(NAMES))):
             rule = name, rng.choice(list(axes))
             if name not in dict(rules) and not find_clash((*rules, rule)):
@@ -86,9 +92,11 @@ def draw(seed):
             "layout": ",".join(f"{name}:{axis}" for name, axis in rules),
             "tokens_per_mb_per_replica": rng.choice([None, 16, 32]),
             "recompute_grad": rng.random() < 0.5,
-            "scan_layers": rng.random() < 0.5,
+            "scan_layers": rng.random() < 0.5 or is_staged(seed),
             "shard_state": rng.choice(["none", "optimizer", "all"]),
         }
+        if is_staged(seed) and axes[dict(rules)["layers"]] == 1:
+            continue
         try:
             small(**numbers, **placement)
         except InputError:  # An axis that does not divide its dimension.

@@ -52,6 +52,14 @@ def test_the_whole_xla_step_on_four_replicas_follows_the_cpu(one_device, monkeyp
     one_device.check(NUMBERS, PLACEMENTS[placement])
 
 
+@needs_xla
+def test_stages_in_the_whole_xla_step_follow_the_cpu(one_device, monkeypatch):
+    numbers = {**NUMBERS, "n_layer": 2}
+    one_device.run(numbers)
+    monkeypatch.setattr(machine, "Mesh", ReplicaMesh)
+    one_device.check(numbers, {**TWO_BY_TWO, "layout": "layers:x,vocab:x,heads:y,intermediate_expanded:y"})
+
+
 def executed_graphs(action):
     """The graphs that TensorFlow ran, after XLA's clusters were cut out."""
     context.enable_run_metadata()

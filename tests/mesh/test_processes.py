@@ -32,6 +32,16 @@ def test_two_hosts_of_tf_config_match_one_device_and_another_mesh_goes_on(networ
     assert_same_run(resumed, expected.train(max_steps=5))
 
 
+def test_a_stage_on_each_of_two_hosts_matches_one_device(network):
+    numbers, stages = {**DROPOUT, "n_layer": 2}, {"mesh_shape": "x:2", "layout": "layers:x"}
+    hosts = network.start_two("train", text_config_file("hosts", **numbers, **stages, steps_per_sample=3))
+    expected = Estimator(text_config("alone", **numbers)).train()
+    (first, progress), _ = finish(hosts)
+    assert "layers:x" in progress and "2 processes" in progress
+    assert float(first.split()[-1]) == pytest.approx(metrics_of(expected)[-1]["eval_loss"], abs=2e-4)
+    assert_same_run(Estimator.load("hosts", mesh_shape="auto", layout="auto"), expected)
+
+
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
 def test_mpirun_continues_a_checkpoint_of_one_device(network):
     Estimator(text_config("hosts", **DROPOUT, train_steps=2)).train()
