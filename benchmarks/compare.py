@@ -87,6 +87,25 @@ def devices(args: argparse.Namespace) -> None:
         print_table(f"{args.config}, batch {shape}, {precision}", contenders)
 
 
+def stages(args: argparse.Namespace) -> None:
+    """Two pipeline stages with 8 micro-batches against data parallelism, on a model of bytes, whose head is small."""
+    shape = (args.shape or ["16x256"])[0]
+    batch, n_ctx = map(int, shape.split("x"))
+    model = {"n_layer": 8, "n_embd": 512, "n_head": 8, "n_vocab": None, "tokenizer": "bytes"}
+    placements = {
+        "stages": {"layout": "layers:x", "tokens_per_mb_per_replica": batch * n_ctx // 8},
+        "data parallel": {"layout": "batch:x"},
+    }
+    for precision in args.precision:
+        common = model | {"device": "cpu", "device_count": 2, "mesh_shape": "x:2"}
+        contenders = [
+            Contender(name, "ours.py", training_case(args, precision, shape, **common, **placement))
+            for name, placement in placements.items()
+        ]
+        interleave(contenders, args.rounds)
+        print_table(f"8 layers of width 512, batch {shape}, {precision}", contenders)
+
+
 def context(args: argparse.Namespace) -> None:
     """Peak memory at a short and a long context, with equal tokens in a step."""
     for precision in args.precision:
@@ -100,7 +119,7 @@ def context(args: argparse.Namespace) -> None:
 def main() -> None:
     tasks = {
         task.__name__: task
-        for task in (train, sample, lora, devices, context, start, depth, race, lower, replay)
+        for task in (train, sample, lora, devices, stages, context, start, depth, race, lower, replay)
     }
     epilog = "\n".join(f"{name:9}{task.__doc__}" for name, task in tasks.items())
     parser = argparse.ArgumentParser(
