@@ -156,6 +156,10 @@ class _Walk:
             end = operations.index(loop.exit)
             last_use |= {buffers[x]: max(end, last_use[buffers[x]]) for x in loop.captured}
         copies = {buffers[y]: loop.count(self._layout) * in_flight for loop in loops for y in loop.saved}
+        if current_gpu():  # It copies what a loop saves into a stack, and out again.
+            self.touched += (
+                4 * sum(slice_bytes(self._layout, y) for y in copies) * max(passes.values(), default=0)
+            )
         if in_flight > 1:  # Other micro-batches' activations are there all the time.
             last_use |= dict.fromkeys(copies, len(operations))
         freed_at = defaultdict(list)

@@ -34,7 +34,7 @@ def test_two_hosts_of_tf_config_match_one_device_and_another_mesh_goes_on(networ
 
 def test_a_stage_on_each_of_two_hosts_matches_one_device(network):
     numbers, stages = {**DROPOUT, "n_layer": 2}, {"mesh_shape": "x:2", "layout": "layers:x"}
-    hosts = network.start_two("train", text_config_file("hosts", **numbers, **stages, steps_per_sample=3))
+    hosts = network.start_two("train", text_config_file("hosts", **numbers, **stages))
     expected = Estimator(text_config("alone", **numbers)).train()
     (first, progress), _ = finish(hosts)
     assert "layers:x" in progress and "2 processes" in progress

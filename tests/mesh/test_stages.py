@@ -72,7 +72,7 @@ def test_only_activations_cross_and_those_that_are_held_do_not_grow_with_the_mic
     (few, hlo), (many, longer) = traced(train_batch_size=8), traced(train_batch_size=64)
     assert (few.batching.count, many.batching.count) == (8, 64)
     sent = re.findall(r"= (\w+\[[\d,]*\])\S* (?:all-gather|all-reduce|reduce-scatter)\(", hlo)
-    assert sorted(sent) == ["f32[3]", "f32[4,1,16,32]", "f32[4,1,16,32]"]  # The first holds the metrics.
+    assert sorted(sent) == ["f32[3]", "f32[4,1,1,16,32]", "f32[4,1,1,16,32]"]  # The first holds the metrics.
     # The MLP's activations of seven micro-batches, for one layer.
     rings = [set(re.findall(r"f32\[(\d+),1,16,128\]", text)) - {"1"} for text in (hlo, longer)]
     assert rings == [{"7"}, {"7"}]

@@ -59,7 +59,7 @@ def test_auto_splits_the_batch_if_it_can_and_the_model_if_it_must():
         "gpt3_2-7B", n_layer=8, attention_types=None, mesh_shape="auto", layout="auto", shard_state="none"
     )
     chosen = make_plan(large, named_hardware("4x8gb"))
-    assert chosen.fits and chosen.layout.parts("heads") > 1
+    assert chosen.fits and chosen.layout.parts("vocab") > 1
 
 
 @pytest.mark.parametrize(
