@@ -1,12 +1,14 @@
 """Times `gpt-mesh tokenize` beside the bare encoder that it uses, and beside a tiktoken script.
 
-    python benchmarks/tokenize_speed.py [--corpus FILE.jsonl] [--megabytes 200] [--rounds 1]
+    python benchmarks/tokenize_speed.py [--corpus FILE.jsonl] [--megabytes 200] [--rounds 1] [--no-bare]
 
 Without --corpus, the text is the source code and documentation of the installed Python packages.
-Each contender runs in a process of its own, on all usable cores. tiktoken runs only if it is installed.
+Each contender runs in a process of its own, on all usable cores. tiktoken runs only if it is installed,
+and its ids are then compared with ours.
 """
 
 import argparse
+import hashlib
 import importlib.util
 import json
 import multiprocessing
@@ -107,6 +109,18 @@ CONTENDERS = {
 }
 
 
+def ids_checksum(name: str, folder: str) -> str | None:
+    """Of the ids that a contender wrote, as uint16."""
+    from gpt_mesh.data import iter_ids
+
+    if name == "bare_encoder":
+        return None
+    checksum = hashlib.sha256()
+    for ids in iter_ids(os.path.join(folder, "train.bin") if name == "tiktoken_script" else folder):
+        checksum.update(ids.astype("<u2").tobytes())
+    return checksum.hexdigest()
+
+
 def peak_megabytes() -> float:
     """An upper bound: this process's peak, and the largest worker's for every core."""
     own, worker = (
@@ -120,30 +134,35 @@ def main() -> None:
     parser.add_argument("--corpus", help="JSON Lines with the key `text`")
     parser.add_argument("--megabytes", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=1, help="the best round counts")
+    parser.add_argument("--no-bare", action="store_true", help="leave out the bare encoder, which is slow")
     parser.add_argument("--only", choices=CONTENDERS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if args.only:
             seconds, tokens = CONTENDERS[args.only](args.corpus, folder)
-            print(json.dumps([seconds, tokens, peak_megabytes()]))
+            busy = sum(os.times()[:4])
+            print(json.dumps([seconds, tokens, peak_megabytes(), busy, ids_checksum(args.only, folder)]))
             return
         corpus = args.corpus or os.path.join(folder, "corpus.jsonl")
         if not args.corpus:
             write_corpus(Path(corpus), args.megabytes)
-        names = [
-            name for name in CONTENDERS if name != "tiktoken_script" or importlib.util.find_spec("tiktoken")
-        ]
+        absent = {"tiktoken_script": not importlib.util.find_spec("tiktoken"), "bare_encoder": args.no_bare}
+        names = [name for name in CONTENDERS if not absent.get(name)]
         results: dict[str, list] = {name: [] for name in names}
         for name in names * args.rounds:
             output = subprocess.check_output([sys.executable, __file__, "--only", name, "--corpus", corpus])
             results[name].append(json.loads(output.splitlines()[-1]))
         megabytes = sum(len(text.encode()) for text in documents(corpus)) / 1e6
     print(f"{megabytes:.0f} MB of text, {len(os.sched_getaffinity(0))} cores")
-    print(f"{'':20}{'tokens':>14}{'seconds':>9}{'MB/s':>7}{'of bare':>9}{'peak MB':>9}")
+    print(f"{'':20}{'tokens':>14}{'seconds':>9}{'MB/s':>7}{'of ours':>9}{'peak MB':>9}{'processor s':>13}")
     for name in names:
-        seconds, tokens, peak = min(results[name])
-        ratio = min(results["bare_encoder"])[0] / seconds
-        print(f"{name:20}{tokens:>14,}{seconds:>9.1f}{megabytes / seconds:>7.1f}{ratio:>9.0%}{peak:>9.0f}")
+        seconds, tokens, peak, busy, _ = min(results[name])
+        speed = f"{seconds:>9.1f}{megabytes / seconds:>7.1f}{min(results['gpt_mesh_tokenize'])[0] / seconds:>9.0%}"
+        print(f"{name:20}{tokens:>14,}{speed}{peak:>9.0f}{busy:>13.1f}")
+    if "tiktoken_script" in names:
+        if results["tiktoken_script"][0][-1] != results["gpt_mesh_tokenize"][0][-1]:
+            sys.exit("Our ids differ from tiktoken's.")
+        print("Our ids are tiktoken's.")
 
 
 if __name__ == "__main__":

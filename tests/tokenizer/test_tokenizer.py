@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -11,6 +12,7 @@ from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import Tokenizer, load_tokenizer, loading
 from gpt_mesh.tokenizer.pieces import Piece, divide, encode
 from gpt_mesh.tokenizer.training import train_tokenizer
+from gpt_mesh.tokenizer.words import word_bounds
 
 PROSE = "The quick brown fox, it's said, jumps over 12 lazy dogs.\n\n  Then - naïvely - it rests. " * 60
 # The characters on which GPT-2's pattern turns, and some that it joins.
@@ -135,6 +137,31 @@ def test_remembering_words_never_changes_the_ids(remembering_encoder, texts):
     assert [ids.tolist() for ids in remembering_encoder(texts)] == [
         *map(load_tokenizer("gpt2").encode, texts)
     ]
+
+
+def assert_words_split_as_their_text_does(text):
+    """Stronger than equal ids, which a vocabulary may give by chance."""
+    splitter, content = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False), text.encode()
+    words = [content[start:stop].decode() for start, stop in itertools.pairwise(word_bounds(content))]
+    apart = [part for word in words for part, _ in splitter.pre_tokenize_str(word)]
+    assert apart == [part for part, _ in splitter.pre_tokenize_str(text)]
+
+
+def test_words_end_only_where_the_pattern_splits_for_every_short_text_of_tricky_characters():
+    for characters in itertools.product("s1!' \né\x1c\xa0\u3000", repeat=4):
+        assert_words_split_as_their_text_does("".join(characters))
+    for code in [*range(0x100), *range(0x2000, 0x2030), 0x1680, 0x180E, 0x205F, 0x3000, 0xFEFF, 0x1F642]:
+        assert_words_split_as_their_text_does("a{0}1{0}!{0}  {0}\n\n{0}'{0} a {0} \n".format(chr(code)))
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 1 << 24])
+def test_words_that_differ_only_in_their_length_or_their_end_keep_their_own_ids(cache_bytes):
+    tokenizer = load_tokenizer("gpt2")
+    encoder = tokenizer.corpus_encoder(cache_bytes)
+    texts = [one * length + last for one, last in ("ab", "\0\1", " \t") for length in range(20)]
+    texts += [text[:-1] for text in texts]
+    for batch in texts, texts[::-1], []:
+        assert [ids.tolist() for ids in encoder(batch)] == [*map(tokenizer.encode, batch)]
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "sentencepiece"])
