@@ -13,7 +13,7 @@ from gpt_mesh.data import mixture
 from gpt_mesh.data.batches import Batches, chosen_rows, is_first, padded, to_batch
 from gpt_mesh.data.cache import digest
 from gpt_mesh.data.formats.token_file import TokenFile
-from gpt_mesh.data.order import BLOCK_TOKENS, Order, count_sequences
+from gpt_mesh.data.order import BLOCK_TOKENS, Order, StripedOrder, count_sequences, is_worth_striping
 from gpt_mesh.data.packing import ExampleStream, LegacyPairStream
 from gpt_mesh.data.sources import lookup
 from gpt_mesh.data.sources.dataset import Dataset, LazyTokenizer
@@ -25,6 +25,8 @@ from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import Tokenizer
 
 _GROUP_TOKENS = 1 << 17
+# Ends the fingerprint of data that is read in the striped order. A position means nothing without its order.
+_STRIPED = "order-2"
 
 
 def open_corpus(
@@ -38,11 +40,13 @@ def open_corpus(
     shuffle: bool = True,
     packed: bool = True,
     adapt: Callable[[Tokenizer], Tokenizer] = lambda tokenizer: tokenizer,
+    resumed: str | None = None,
 ) -> "Corpus":
     """Opens the config's `datasets` and `eval_datasets`.
 
     Data that names a tokenizer other than `tokenizer` is an error. If neither names one, the default serves.
     `adapt` gives the tokenizer the model's conventions, before it encodes anything.
+    `resumed` is the fingerprint in the checkpoint that a run goes on from. The same data keeps the order that it had.
     """
     entries, eval_entries = parse_entries("datasets", datasets), parse_entries("eval_datasets", eval_datasets)
     if not entries and not eval_entries:
@@ -66,7 +70,7 @@ def open_corpus(
             _compare_openings(name, dataset.tokenizer.get(), adapt(chosen.get()))
     train, weights = [opened[entry.name] for entry in entries], [entry.weight for entry in entries]
     evaluation = [opened[entry.name] for entry in eval_entries]
-    return Corpus(weights, train, evaluation, chosen, n_ctx, seed if shuffle else None, packed)
+    return Corpus(weights, train, evaluation, chosen, n_ctx, seed if shuffle else None, packed, resumed)
 
 
 def _compare_openings(name: str, written: Tokenizer, model: Tokenizer) -> None:
@@ -75,6 +79,17 @@ def _compare_openings(name: str, written: Tokenizer, model: Tokenizer) -> None:
         note(
             f"{name}: its documents open with {theirs}, and this model's with {ours}. Tokenize the text again."
         )
+
+
+def _is_striped(streams: list[Stream], content: str, resumed: str | None) -> bool:
+    stored_content, _, order = str(resumed).partition("/")
+    if stored_content != content:
+        return any(map(is_worth_striping, streams))
+    if order not in ("", _STRIPED):
+        raise InputError(
+            f"model_path: its run reads the data in {order!r:.40}, a later order. Upgrade gpt-mesh."
+        )
+    return bool(order)
 
 
 class Corpus:
@@ -89,6 +104,7 @@ class Corpus:
         n_ctx: int,
         seed: int | None,
         packed: bool,
+        resumed: str | None = None,
     ) -> None:
         self._tokenizer, self._n_ctx, self._seed = tokenizer, n_ctx, seed
         self._is_named = one_tokenizer([*train, *evaluation]) is not None
@@ -115,7 +131,11 @@ class Corpus:
             raise InputError(f"{short[0]}: has fewer than 2 tokens, so there is nothing to predict.")
         self._held_out = [stream for stream in held_out if stream.tokens >= 2]
 
-        self.fingerprint = digest(shares, *(stream.checksum for stream in self._streams))
+        content = digest(shares, *(stream.checksum for stream in self._streams))
+        self._is_striped = _is_striped(self._streams, content, resumed)
+        self.fingerprint = f"{content}/{_STRIPED}" if self._is_striped else content
+        self.sequences_per_epoch = sum(count_sequences(stream, n_ctx) for stream in self._streams)
+        self.held_out_sequences = sum(-(-(stream.tokens - 1) // n_ctx) for stream in self._held_out)
         self.train_tokens = sum(stream.unpadded_tokens for stream in self._streams)
         self.is_packed = packed and any(isinstance(stream, ExampleStream) for stream in self._streams)
         self.has_examples = any(type(stream) is not Stream for stream in [*self._streams, *held_out])
@@ -137,25 +157,25 @@ class Corpus:
     def batches(
         self, position: int, batch_size: int, rows: Sequence[int] | None = None, *, n_vocab: int
     ) -> Batches:
-        """Endless. Batch k holds the sequence at `position + k * batch_size + row` for each of `rows`."""
+        """Endless. Batch k has the sequences from `position + k * batch_size` on, of which it gives `rows`."""
         if not self._streams:
             raise InputError("datasets: is not set, so there is nothing to train on.")
         for stream in self._streams:
             stream.check_ids(n_vocab)
-        ascending, placing = np.unique(chosen_rows(rows, batch_size), return_inverse=True)
+        chosen = chosen_rows(rows, batch_size)
         count = max(1, min(_GROUP_TOKENS // (batch_size * self._n_ctx), 64))
-        offsets = (np.arange(count)[:, None] * batch_size + ascending).ravel()
-        orders = [
-            Order(stream, self._n_ctx, n_vocab, None if self._seed is None else f"{self._seed} {index}")
-            for index, stream in enumerate(self._streams)
-        ]
+        orders = [self._order(index, n_vocab) for index in range(len(self._streams))]
 
         def read_group(index: int) -> np.ndarray:
-            group = np.empty((len(offsets), self._n_ctx + 1), np.int32)
-            sources = mixture.interleave(self._shares, position + index * count * batch_size + offsets)
-            for order, (indices, turns) in zip(orders, sources, strict=True):
+            positions = position + index * count * batch_size + np.arange(count * batch_size)
+            wanted = self._as_rows(positions.reshape(count, batch_size), orders)[:, chosen]
+            ascending, placing = np.unique(wanted.ravel(), return_inverse=True)
+            group = np.empty((len(ascending), self._n_ctx + 1), np.int32)
+            for order, (indices, turns) in zip(
+                orders, mixture.interleave(self._shares, ascending), strict=True
+            ):
                 group[indices] = order.read(turns)
-            return group.reshape(count, len(ascending), self._n_ctx + 1)[:, placing]
+            return group[placing.reshape(wanted.shape)]
 
         def prefetched() -> Batches:
             """A thread reads the next group of batches while the model runs."""
@@ -180,6 +200,20 @@ class Corpus:
                 waiting = waiting[batch_size:]
         if len(waiting):
             yield to_batch(padded(waiting, batch_size))
+
+    def _order(self, index: int, n_vocab: int) -> Order:
+        stream, key = self._streams[index], None if self._seed is None else f"{self._seed} {index}"
+        kind = StripedOrder if key and self._is_striped and is_worth_striping(stream) else Order
+        return kind(stream, self._n_ctx, n_vocab, key)
+
+    def _as_rows(self, positions: np.ndarray, orders: list[Order]) -> np.ndarray:
+        """Each batch's positions in the order of its rows. Every host works out the same, and reads nothing for it."""
+        if not any(isinstance(order, StripedOrder) for order in orders):
+            return positions
+        stripes, sources = np.empty(positions.size), mixture.interleave(self._shares, positions.ravel())
+        for order, (indices, turns) in zip(orders, sources, strict=True):
+            stripes[indices] = order.stripes(turns)
+        return np.take_along_axis(positions, stripes.reshape(positions.shape).argsort(1, kind="stable"), 1)
 
     def _held_out_sequences(self, n_vocab: int) -> Iterator[np.ndarray]:
         step = max(1, BLOCK_TOKENS // self._n_ctx)

@@ -1,11 +1,15 @@
+import shutil
+
 import numpy as np
 import pytest
 from data.token_formats import take, write_llmc
+from support import ROOT
 
 from gpt_mesh import runtime
 from gpt_mesh.data import input_fn_batches, open_corpus, order
 from gpt_mesh.data.formats import token_file
 from gpt_mesh.errors import InputError
+from gpt_mesh.inputs import Inputs
 
 N_CTX = 4
 COUNT = 2403
@@ -16,6 +20,7 @@ def small_windows(monkeypatch):
     """Blocks of 10 sequences in windows of 16, so that a small corpus has many of both."""
     monkeypatch.setattr(order, "BLOCK_TOKENS", 10 * N_CTX)
     monkeypatch.setattr(order, "WINDOW_BLOCKS", 16)
+    monkeypatch.setattr("gpt_mesh.data.corpus._GROUP_TOKENS", 128 * N_CTX)  # Or it would read windows ahead.
 
 
 @pytest.fixture
@@ -29,7 +34,7 @@ def counting(tmp_path):
 
 
 def test_each_epoch_has_each_sequence_once_in_a_fresh_well_mixed_order(counting):
-    ids = take(open_corpus(counting(), n_ctx=N_CTX), 0, 89, 54)
+    ids = take(open_corpus(counting(), n_ctx=N_CTX), 0, 1, 2 * COUNT)
     assert (np.diff(ids) == 1).all()
     first, second = (ids[:, 0] // N_CTX).reshape(2, COUNT)
     for epoch in (first, second):
@@ -37,7 +42,7 @@ def test_each_epoch_has_each_sequence_once_in_a_fresh_well_mixed_order(counting)
         assert abs(np.corrcoef(epoch, np.arange(COUNT))[0, 1]) < 0.2
         assert np.mean(np.abs(np.diff(epoch)) < 10) < 0.15
     assert np.mean(first == second) < 0.01
-    other_seed = take(open_corpus(counting(), n_ctx=N_CTX, seed=1), 0, COUNT, 1)[:, 0] // N_CTX
+    other_seed = take(open_corpus(counting(), n_ctx=N_CTX, seed=1), 0, 1, COUNT)[:, 0] // N_CTX
     assert np.mean(first == other_seed) < 0.01
 
 
@@ -49,8 +54,52 @@ def test_an_epoch_is_exact_on_any_number_of_hosts_and_across_a_change_of_batch_s
         rows = np.arange(batch_size).reshape(hosts, -1)
         parts = [take(corpus, position, batch_size, steps, own).reshape(steps, len(own), -1) for own in rows]
         seen += np.concatenate(parts, axis=1)[..., 0].ravel().tolist()
-    assert seen == take(corpus, 0, 2400, 1)[:, 0].tolist()
+    assert seen == [*take(corpus, 0, 12, 50)[:, 0], *take(corpus, 600, 18, 100)[:, 0]]
+    assert sorted(seen[:600]) == sorted(take(corpus, 0, 600, 1)[:, 0])
     assert sorted(seen) == list(range(0, 2400 * N_CTX, N_CTX))
+
+
+@pytest.mark.parametrize(
+    ("hosts", "batch_size", "is_mixed"), [(2, 64, False), (8, 64, False), (3, 24, False), (4, 96, True)]
+)
+def test_each_host_reads_its_share_of_the_bytes(counting, monkeypatch, hosts, batch_size, is_mixed):
+    monkeypatch.setattr(order, "BLOCK_TOKENS", 32 * N_CTX)
+    monkeypatch.setattr(order, "WINDOW_BLOCKS", 64)
+    tokens = 601 * 32 * N_CTX
+    paths = [counting(first, tokens) for first in (0, tokens)[: 1 + is_mixed]]
+    corpus = open_corpus([[path, 1] for path in paths], n_ctx=N_CTX)
+    sizes, read = [], token_file.read_range
+    monkeypatch.setattr(token_file, "read_range", lambda *call: sizes.append(call[2]) or read(*call))
+    steps = len(paths) * tokens // N_CTX // batch_size  # One epoch.
+    for rows in np.arange(batch_size).reshape(hosts, -1):
+        sizes.clear()
+        take(corpus, 0, batch_size, steps, rows, n_vocab=2 * tokens)
+        assert 0.95 <= sum(sizes) / (4 * tokens * len(paths) / hosts) <= 1.4
+
+
+def test_a_run_from_before_the_striped_order_keeps_its_order_and_its_fingerprint(counting):
+    # What the release before that order gave for this file.
+    stored = "73f1a5c1e7eca209d6780fd5e8e14980"
+    firsts = [2020, 7664, 3672, 7672, 6492, 7644, 6508, 4416, 4400, 2896, 2912, 9496]
+    old, new = open_corpus(counting(), n_ctx=N_CTX, resumed=stored), open_corpus(counting(), n_ctx=N_CTX)
+    assert (old.fingerprint, take(old, 1000, 6, 2)[:, 0].tolist()) == (stored, firsts)
+    assert new.fingerprint == f"{stored}/order-2"
+    # Runs that are stored in the striped order rely on these in turn.
+    firsts = [8924, 1784, 7744, 4916, 4516, 4416, 6496, 2912, 2004, 9480, 1552, 7672]
+    for resumed in None, new.fingerprint, "that of other data":
+        assert (
+            take(open_corpus(counting(), n_ctx=N_CTX, resumed=resumed), 1000, 6, 2)[:, 0].tolist() == firsts
+        )
+    with pytest.raises(InputError, match=r"order-3.*Upgrade"):
+        open_corpus(counting(), n_ctx=N_CTX, resumed=f"{stored}/order-3")
+
+
+def test_a_released_checkpoint_is_resumed_in_its_order_where_a_new_run_would_be_striped(monkeypatch):
+    monkeypatch.setattr(order, "BLOCK_TOKENS", 8)
+    shutil.copytree(ROOT / "tests/released/v1", ".", dirs_exist_ok=True)
+    inputs = Inputs.stored("run", None, {})
+    assert inputs.corpus.fingerprint == inputs.source.progress.data_fingerprint
+    assert Inputs.fresh(inputs.config).corpus.fingerprint == f"{inputs.corpus.fingerprint}/order-2"
 
 
 def test_resuming_far_into_a_run_reads_no_more_than_a_few_windows(counting, monkeypatch):
@@ -67,15 +116,15 @@ def test_resuming_far_into_a_run_reads_no_more_than_a_few_windows(counting, monk
 def test_a_mixture_keeps_its_weights_at_every_moment_and_each_part_its_epochs(counting):
     entries = [[counting(0), 5], [counting(20_000, 41), 25, "documents_random", 3.0], [counting(40_000), 2]]
     corpus = open_corpus([*entries, ["never opened", 0]], n_ctx=N_CTX)
-    firsts = take(corpus, 0, 50, 40)[:, 0]
+    firsts = take(corpus, 0, 1, 2000)[:, 0]
     for source, share in enumerate([0.5, 0.3, 0.2]):
         drawn = np.cumsum(firsts // 20_000 == source)
         assert np.abs(drawn - share * np.arange(1, 2001)).max() <= 2
     small = firsts[firsts // 20_000 == 1].reshape(-1, 10)
     assert (np.sort(small) == np.arange(20_000, 20_040, N_CTX)).all()
-    np.testing.assert_array_equal(
-        take(corpus, 1234, 7, 3, [5, 1])[:, 0], firsts[[1239, 1235, 1246, 1242, 1253, 1249]]
-    )
+    whole = take(corpus, 1234, 7, 3)[:, 0].reshape(3, 7)
+    np.testing.assert_array_equal(np.sort(whole), np.sort(firsts[1234:1255].reshape(3, 7)))
+    np.testing.assert_array_equal(take(corpus, 1234, 7, 3, [5, 1])[:, 0], whole[:, [5, 1]].ravel())
     late = take(corpus, 10**14, 1000, 1)[:, 0] // 20_000
     np.testing.assert_allclose(np.bincount(late), [500, 300, 200], atol=2)
 
