@@ -1,11 +1,22 @@
 """`gpt-mesh plan`."""
 
 import argparse
-from typing import Any
+import contextlib
+import time
+from typing import TYPE_CHECKING, Any
 
+from gpt_mesh import files
 from gpt_mesh.cli import arguments
+from gpt_mesh.config import Config
+from gpt_mesh.config.declare import show
+from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
+from gpt_mesh.planning import launch
 from gpt_mesh.planning.hardware import GIB, named_hardware
+
+if TYPE_CHECKING:
+    from gpt_mesh.data import Corpus
+    from gpt_mesh.inputs import Inputs
 
 
 def add(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +31,14 @@ def add(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="also ask the compiler for that GPU or TPU, which need not be here",
     )
+    parser.add_argument(
+        "--price", metavar="DOLLARS", type=_price, help="of one device for one hour; adds the cost"
+    )
+    parser.add_argument(
+        "--no-measure",
+        action="store_true",
+        help="estimate this machine's speed instead of timing a few steps",
+    )
     arguments.add_json(parser)
 
 
@@ -31,8 +50,17 @@ def run(args: argparse.Namespace) -> None:
             "--compile: needs a GPU or a TPU to compile for. Add --hardware, such as --hardware h100."
         )
 
-    from gpt_mesh.console import note
     from gpt_mesh.inputs import Inputs
+    from gpt_mesh.planning.cores import dedicate_process
+
+    inputs = Inputs.fresh(config)
+    corpus, config = _training_data(inputs, config), inputs.training_config
+    # From here on this process does what a starting run does. Text is tokenized by now, and stays in the cache.
+    started, measures = time.perf_counter(), not (hardware or args.no_measure)
+    if measures:
+        dedicate_process(config)
+
+    from gpt_mesh.cli import forecast
     from gpt_mesh.planning import advice
     from gpt_mesh.planning import compile as compiling
     from gpt_mesh.planning import plan as planning
@@ -40,8 +68,8 @@ def run(args: argparse.Namespace) -> None:
 
     if args.compile and hardware:
         compiling.check_compiler(hardware)
-    config = Inputs.fresh(config).config
-    plan = planning.make_plan(config, hardware or Machine(config).hardware)
+    machine = None if hardware else Machine(config)
+    plan = planning.make_plan(config, machine.hardware if machine else named_hardware(args.hardware))
     if message := planning.refit_note(config, plan.layout):
         note(message)
     cost = plan.estimate
@@ -70,7 +98,34 @@ def run(args: argparse.Namespace) -> None:
         result["advice"] = advice.as_arguments(faster[0])
     if args.compile:
         result |= compiling.compiled(plan)
+    result |= forecast.size_fields(plan, corpus)
+    result |= forecast.time_fields(plan, inputs, corpus, machine if measures else None, started)
+    if args.price is not None:
+        result["cost"] = result["hours"] and result["hours"] * args.price * plan.hardware.count
+    result["command"] = launch.command([args.config, *args.overrides], config.mesh, hardware)
+    if hardware and launch.is_pod(hardware) and not files.is_url(config.model_path):
+        note("A pod's hosts share no disk. Add model_path=gs://BUCKET/RUN to the command.")
     arguments.print_result(result if args.json else _readable(result), args.json)
+
+
+def _price(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (price := float(text.removeprefix("$"))) < 1e9:
+            return price
+    raise argparse.ArgumentTypeError(
+        f"{show(text)} is no price. Give dollars for a device and an hour, such as 2.5"
+    )
+
+
+def _training_data(inputs: "Inputs", config: Config) -> "Corpus | None":
+    """A run may be planned before its data is made."""
+    if not config.data.datasets:
+        return None
+    try:
+        return inputs.corpus
+    except InputError as error:
+        note(f"The epochs are not known, since the data cannot be opened: {error}")
+        return None
 
 
 def _readable(result: dict[str, Any]) -> dict[str, Any]:
@@ -84,4 +139,19 @@ def _readable(result: dict[str, Any]) -> dict[str, Any]:
     rows["fits"] = "yes" if result["fits"] else "no, it does not fit"
     if "advice" in rows:
         rows["advice"] = rows["advice"] or "no setting helps; use more or larger devices, or a smaller model"
+    rows["flops"] = f"{result['flops']:.3g}"
+    rows["epochs"] = result["epochs"] and f"{result['epochs']:,.{2 if result['epochs'] >= 0.1 else 6}f}"
+    if parts := result["seconds_by_part"]:
+        shares = ", ".join(f"{name} {_duration(seconds)}" for name, seconds in parts.items() if seconds)
+        rows["hours"] = f"{result['hours']:,.3f}" + (f" ({shares})" if shares else "")
+    if share := result["utilization"]:
+        rows["utilization"] = f"{share:.1%} of the peak" + ", assumed" * (result["timing"] == "estimated")
+    if result.get("cost") is not None:
+        rows["cost"] = f"${result['cost']:,.2f}"
+    del rows["seconds_by_part"]
     return rows
+
+
+def _duration(seconds: float) -> str:
+    unit, size = ("h", 3600) if seconds >= 5400 else ("min", 60) if seconds >= 100 else ("s", 1)
+    return f"{seconds / size:,.1f} {unit}"

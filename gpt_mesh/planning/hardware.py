@@ -1,4 +1,4 @@
-"""Hardware by name. The rates are makers' peaks: they rank layouts, and do not predict speed."""
+"""Hardware by name. The rates are makers' peaks: they rank layouts, and predict speed only roughly."""
 
 import re
 from dataclasses import dataclass, replace
