@@ -1,20 +1,19 @@
-"""A short measurement of each thing that a run does, on made-up data. It writes no file of the run."""
+"""A short measurement of each thing that a run does. It writes no file of the run."""
 
 import dataclasses
 import time
 from collections.abc import Callable
-
-import numpy as np
+from typing import Any
 
 from gpt_mesh.checking.trial import Trial
+from gpt_mesh.evaluation.request import Request
+from gpt_mesh.inputs import Inputs
 from gpt_mesh.mesh.faults import plain_errors
 from gpt_mesh.planning.forecast import Timings, Workload, estimated
 from gpt_mesh.planning.machine import Machine
 from gpt_mesh.planning.plan import Plan
 from gpt_mesh.sampling.options import SamplingOptions
-from gpt_mesh.sampling.prompts import Prompts
-from gpt_mesh.sampling.sampler import Sampler
-from gpt_mesh.tokenizer import Tokenizer
+from gpt_mesh.session import Session
 from gpt_mesh.training.workload import eval_batch_size
 
 _LONGEST_STEP = 5.0  # Seconds by the cost model. Of a longer step, only a part is timed.
@@ -24,29 +23,35 @@ _LONGEST_SAMPLE = 1.0
 _LEAST_SAMPLED_TOKENS = 16
 
 
-def measure(
-    machine: Machine, plan: Plan, work: Workload, tokenizer: Tokenizer | None, started: float
-) -> Timings:
-    """`started` is the `perf_counter` from which this process has done what a starting run does."""
-    short, assumed = shortened(plan), estimated(plan)
+def measure(machine: Machine, plan: Plan, work: Workload, inputs: Inputs | None, started: float) -> Timings:
+    """`started` is the `perf_counter` from which this process has done what a starting run does.
+
+    Without `inputs` whose data can be opened, evaluations and samples are not timed but derived from the step.
+    """
+    short = shortened(plan)
     with plain_errors():
         trial = _TimedTrial(machine, short)
         trial.train(1)
         start, step = time.perf_counter() - started, trial.seconds_per_step(work.steps)
-        start -= step
-        row = token = 0.0
-        if work.evaluated_rows:
-            rows = min(eval_batch_size(plan.config), work.evaluated_rows)
-            setup, row = trial.time_scoring(rows if short is plan else min(rows, short.config.batch_size))
-            start += setup
-        if work.sampled_tokens and tokenizer:
-            affordable = max(_LEAST_SAMPLED_TOKENS, int(_LONGEST_SAMPLE / assumed.sampled_token))
-            setup, token = trial.time_sampling(tokenizer, min(affordable, SamplingOptions.max_new_tokens))
-            start += setup
     # The cost model knows which part of a step grows with the batch, and which does not, such as the update.
-    return Timings(
-        start, step * plan.estimate.seconds / short.estimate.seconds, row, token, assumed.saved_byte
-    )
+    whole_step = step * plan.estimate.seconds / short.estimate.seconds
+    timings = dataclasses.replace(estimated(plan, whole_step), start=start - step)
+    if inputs is None:
+        return timings
+    session = trial.session_on(inputs)
+    if work.evaluated_rows:
+        rows = min(eval_batch_size(plan.config), inputs.corpus.held_out_sequences)
+        rows = rows if short is plan else min(rows, short.config.batch_size)
+        request = Request.of(plan.config, "loss", None, limit=rows)
+        setup, seconds, _ = _twice(lambda: session.evaluate(request))
+        timings = dataclasses.replace(timings, start=timings.start + setup, evaluated_row=seconds / rows)
+    if work.sampled_tokens:
+        affordable = max(_LEAST_SAMPLED_TOKENS, int(_LONGEST_SAMPLE / timings.sampled_token))
+        options = SamplingOptions(max_new_tokens=min(affordable, SamplingOptions.max_new_tokens))
+        setup, seconds, (sample,) = _twice(lambda: session.sample([""], options))
+        token = seconds / max(1, len(sample["ids"]))
+        timings = dataclasses.replace(timings, start=timings.start + setup, sampled_token=token)
+    return timings
 
 
 def shortened(plan: Plan) -> Plan:
@@ -74,22 +79,16 @@ class _TimedTrial(Trial):
             steps, seconds = steps + count, seconds + spent / self.mesh.devices.processes
         return seconds / steps
 
-    def time_scoring(self, rows: int) -> tuple[float, float]:
-        model = self.config.model
-        ids = np.random.default_rng(0).integers(model.vocab_size, size=(rows, model.n_ctx + 1))
-        eos_id = 0 if self.config.data.mask_documents else None
-        return _setup_and_unit(lambda: len(self._session.scorer.score(ids, eos_id)[0]))
-
-    def time_sampling(self, tokenizer: Tokenizer, tokens: int) -> tuple[float, float]:
-        sampler = Sampler(self._session.model, Prompts(tokenizer, self.config.model.vocab_size), 1)
-        options = SamplingOptions(max_new_tokens=tokens, seed=0)
-        return _setup_and_unit(lambda: len(sampler.generate([""], options)[0]["ids"]))
+    def session_on(self, inputs: Inputs) -> Session:
+        """The trial's weights with the run's data and tokenizer, to evaluate and sample as the run will."""
+        self._session.inputs = inputs
+        return self._session
 
 
-def _setup_and_unit(action: Callable[[], int]) -> tuple[float, float]:
-    """The seconds that only a first call takes, and those for each of the units that `action` counts."""
+def _twice(action: Callable[[], Any]) -> tuple[float, float, Any]:
+    """The seconds that only a first call takes, those that every call takes, and the result."""
     seconds = []
     for _ in range(2):
-        started, units = time.perf_counter(), action()
+        started, result = time.perf_counter(), action()
         seconds.append(time.perf_counter() - started)
-    return max(0.0, seconds[0] - seconds[1]), seconds[1] / max(1, units)
+    return max(0.0, seconds[0] - seconds[1]), seconds[1], result

@@ -10,7 +10,7 @@ from gpt_mesh.config import limits
 from gpt_mesh.config.declare import show
 from gpt_mesh.errors import InputError
 from gpt_mesh.training import comparison
-from gpt_mesh.training.history import History
+from gpt_mesh.training.run_log import RunLog
 
 _FORMATS = {
     "step": ",",
@@ -31,9 +31,7 @@ def run(args: argparse.Namespace) -> None:
     plot = None if args.plot is None else _checked_plot(os.path.expanduser(args.plot))
     # `runs/*` also names the picture of an earlier call, if that is in the same folder.
     names = [name for name in args.runs if not (plot and os.path.abspath(name) == os.path.abspath(plot))]
-    runs = [
-        comparison.Summary.of(name, History.read(os.path.expanduser(name))) for name in names or args.runs
-    ]
+    runs = [comparison.Summary.of(name, RunLog.read(os.path.expanduser(name))) for name in names or args.runs]
     rows = comparison.rows_of(runs)
     if plot:
         labels = [f"{row['run']}: {_settings(row)}".removesuffix(": ") for row in rows]
@@ -70,7 +68,7 @@ def _write(path: str, svg: str) -> None:
 def _table(rows: list[dict[str, Any]]) -> str:
     lines = [["run", *_FORMATS, "settings"]]
     for row in rows:
-        cells = {key: "-" if row[key] is None else format(row[key], form) for key, form in _FORMATS.items()}
+        cells = {key: _cell(row[key], form) for key, form in _FORMATS.items()}
         cells |= {"loss": "diverged"} if row["diverged"] else {}
         lines.append([row["run"], *cells.values(), _settings(row)])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -78,6 +76,10 @@ def _table(rows: list[dict[str, Any]]) -> str:
         "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), settings]).rstrip()
         for name, *numbers, settings in lines
     )
+
+
+def _cell(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form if abs(value) < 1e12 else ".3g")
 
 
 def _settings(row: dict[str, Any]) -> str:

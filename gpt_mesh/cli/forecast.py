@@ -36,10 +36,7 @@ def time_fields(
     if machine and work.steps:
         note("Timing a few steps on made-up data. --no-measure skips this.")
         try:
-            tokenizer = (
-                inputs.likely_tokenizer if work.sampled_tokens and (corpus or not inputs.has_data) else None
-            )
-            measured = timing.measure(machine, plan, work, tokenizer, started)
+            measured = timing.measure(machine, plan, work, inputs if corpus else None, started)
         except (InputError, RunError) as error:
             note(f"The time is only estimated, since the measurement failed: {error}")
     if config.run.benchmarks:

@@ -54,7 +54,8 @@ def run(args: argparse.Namespace) -> None:
     from gpt_mesh.planning.cores import dedicate_process
 
     inputs = Inputs.fresh(config)
-    corpus, config = _training_data(inputs, config), inputs.training_config
+    config = inputs.training_config
+    corpus = _training_data(inputs, config)
     # From here on this process does what a starting run does. Text is tokenized by now, and stays in the cache.
     started, measures = time.perf_counter(), not (hardware or args.no_measure)
     if measures:

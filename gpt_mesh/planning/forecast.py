@@ -31,9 +31,10 @@ class Timings:
     saved_byte: float
 
 
-def estimated(plan: Plan) -> Timings:
+def estimated(plan: Plan, step: float | None = None) -> Timings:
+    """`step` is the seconds of one, if they were measured."""
     cost, hardware = plan.estimate, plan.hardware
-    step = cost.seconds / EFFICIENCY
+    step = step or cost.seconds / EFFICIENCY
     return Timings(
         start=_START_SECONDS.get(hardware.kind, _START_ON_ACCELERATORS),
         step=step,

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpt_mesh.config.config import FIELDS
 from gpt_mesh.training.chart import HEIGHT, LEFT, MOST_POINTS, Chart, Point
-from gpt_mesh.training.history import History
+from gpt_mesh.training.run_log import RunLog
 
 MARK = "<desc>gpt-mesh compare</desc>"
 _COLOURS = ["#1f6fb2", "#d1600a", "#2a8f4a", "#c22f3e", "#7d55b0", "#8a5a3c", "#c9509f", "#555555"]
@@ -29,10 +29,10 @@ class Summary:
     first_loss: float
 
     @classmethod
-    def of(cls, name: str, history: History) -> "Summary":
-        steps, losses, held_out = history.steps, history.losses, history.eval_losses
+    def of(cls, name: str, log: RunLog) -> "Summary":
+        steps, losses, held_out = log.steps, log.losses, log.eval_losses
         best = int(np.nanargmin(held_out)) if np.isfinite(held_out).any() else None
-        speeds, finite = history.speeds[np.isfinite(history.speeds)], losses[np.isfinite(losses)]
+        speeds, finite = log.speeds[np.isfinite(log.speeds)], losses[np.isfinite(losses)]
         diverged = bool(len(steps) and np.isnan(losses[-1]))
         fields = {
             "run": name,
@@ -44,7 +44,7 @@ class Summary:
             "diverged": diverged,
         }
         first_loss = float(finite[0]) if len(finite) else 0.0
-        return cls(fields, history.settings, _points(steps, losses), _points(steps, held_out), first_loss)
+        return cls(fields, log.settings, _points(steps, losses), _points(steps, held_out), first_loss)
 
 
 def rows_of(runs: Sequence[Summary]) -> list[dict[str, Any]]:

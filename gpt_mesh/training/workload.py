@@ -21,8 +21,10 @@ def workload_of(plan: Plan, corpus: Corpus | None) -> Workload:
 
     rows = config.run.eval_steps * eval_batch_size(config)
     rows = min(rows, corpus.held_out_sequences) if corpus else rows
-    # Frozen weights are written once.
     saves = times(every.save or steps)
+    if rows and every.evaluate:  # An evaluation is saved if it is the best so far, as most are.
+        saves += times(every.evaluate) - times(math.lcm(every.save or steps, every.evaluate))
+    # Frozen weights are written once.
     stored = [(x, saves if name in graph.trained else min(saves, 1)) for name, x in graph.weights.items()]
     stored += [(slot, saves) for slot in graph.slots.values()]
     return Workload(

@@ -63,7 +63,7 @@ def test_real_runs_are_compared_without_tensorflow(one_device):
 def test_steps_that_were_taken_again_count_as_they_were_last_taken(capsys):
     write_run("a", [5, 4, 3, 2], {1: 6, 2: 1, 4: 0.5})
     with open("a/metrics.jsonl", "a") as log:
-        log.write('{"step": 2, "loss": 4.5}\n{"step": 3, "loss": 3.5, "eval_loss": 5}\n')
+        log.write('{"step": 2, "loss": 4.5}\n{"step": 3.0, "loss": 3.5, "eval_loss": 5}\n')
     (row,), _ = compare(capsys, "a")
     assert [row[key] for key in ("step", "loss", "best_eval_loss", "best_step")] == [3, 3.5, 5, 3]
 

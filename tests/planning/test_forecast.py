@@ -76,7 +76,7 @@ def test_the_measurement_adds_up_a_run_and_writes_nothing(capsys, monkeypatch):
         4 * 6 * 0.25,
         64,
     ]
-    assert parts["checkpoints"] == pytest.approx(12 * result["parameters"] / 400e6, rel=0.01)
+    assert parts["checkpoints"] == pytest.approx(4 * 12 * result["parameters"] / 400e6, rel=0.01)
     assert result["hours"] * 3600 == pytest.approx(693, abs=0.1)
     assert set(Path().rglob("*")) == before
 

@@ -28,7 +28,7 @@ class _Line(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class History:
+class RunLog:
     """Each array has an entry for each step, in order. What is missing or not finite is NaN."""
 
     settings: dict[str, Any] | None
@@ -38,7 +38,7 @@ class History:
     speeds: np.ndarray
 
     @classmethod
-    def read(cls, folder: str) -> "History":
+    def read(cls, folder: str) -> "RunLog":
         record, log = (files.join(folder, name) for name in (_RECORD, metrics_log.NAME))
         if not files.exists(record) and not files.exists(log):
             problem = (
@@ -51,6 +51,7 @@ class History:
         if settings is None and not values:
             raise InputError(f"{folder}: has neither settings nor steps that can be read. Leave it out.")
         rows = np.frombuffer(values).reshape(-1, 4)[::-1]
+        rows[np.isinf(rows)] = math.nan
         # A resumed run takes its unsaved steps again. The later lines count, as far as they have come.
         steps, latest = np.unique(rows[:, 0], return_index=True)
         return cls(settings, *rows[latest[steps <= rows[:1, 0]]].T)
@@ -69,7 +70,7 @@ def _settings(path: str) -> dict[str, Any] | None:
 
 def _lines(path: str) -> Iterator[_Line]:
     files.refuse_special(path)
-    decoder, damaged, first = msgspec.json.Decoder(_Line), 0, 0
+    decoder, damaged, first = msgspec.json.Decoder(_Line, strict=False), 0, 0
     try:
         with files.open_file(path) as file:
             for number, text in enumerate(iter(lambda: file.readline(_LINE_BYTES), b""), 1):
