@@ -144,7 +144,7 @@ def main() -> None:
     if args.task == "race" and not args.data:
         parser.error("race needs --data, a text file such as tiny Shakespeare")
     if not args.precision and not is_lowered:
-        plan = subprocess.run([*GPT_MESH, "plan", "tiny", "--json"], check=True, capture_output=True).stdout
+        plan = subprocess.check_output([*GPT_MESH, "plan", "tiny", "--json", "--no-measure"])
         args.precision = ["float32"] + ["bfloat16"] * (json.loads(plan)["precision"] == "bfloat16")
     tasks[args.task](args)
 

@@ -188,6 +188,7 @@ class Inputs:
             shuffle=data.shuffle,
             packed=data.pack_examples is not False,
             adapt=self._adapt,
+            resumed=self.source.progress.data_fingerprint if self.source and self.resumes else None,
         )
         if corpus.has_examples:
             self._config.model.require_causal("A dataset of pairs or conversations", "Use plain text.")

@@ -54,4 +54,5 @@ def test_output_fields(capsys):
     assert command(capsys, "train", text_config_file("run"))[0] == 0
     assert metrics_of("run")[-1].keys() >= set(RELEASED["metrics"])
     for line, fields in RELEASED["fields"].items():
-        assert json.loads(command(capsys, *line.split(), "--json")[1]).keys() >= set(fields)
+        quick = ["--no-measure"] * line.startswith("plan")
+        assert json.loads(command(capsys, *line.split(), *quick, "--json")[1]).keys() >= set(fields)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from gpt_mesh import runtime
-from gpt_mesh.cli import check, data, evaluate, export, inspect, plan, sample, train
+from gpt_mesh.cli import check, compare, data, evaluate, export, inspect, plan, sample, train
 from gpt_mesh.errors import InputError, RunError
 
 _COMMANDS = {
@@ -23,7 +23,8 @@ _COMMANDS = {
         data.run_train_tokenizer,
     ),
     "inspect": ("Describe a dataset, a token file or a checkpoint.", inspect.add, inspect.run),
-    "plan": ("Show what a run needs, and whether it fits.", plan.add, plan.run),
+    "plan": ("Show whether a run fits, how long it takes and what it costs.", plan.add, plan.run),
+    "compare": ("Show several runs side by side.", compare.add, compare.run),
     "check": ("Try this machine's devices against the CPU.", check.add, check.run),
     "export": ("Write a model for transformers or for plain TensorFlow.", export.add, export.run),
 }
