@@ -89,6 +89,7 @@ def run(args: argparse.Namespace) -> None:
         "bytes_per_device": cost.memory,
         "bytes_available": plan.hardware.memory and round(plan.hardware.memory),
         "bytes_sent_per_step": cost.traffic,
+        **({"idle": round(cost.idle, 3)} if cost.idle else {}),
         "fits": plan.fits,
     }
     if not plan.fits:

@@ -100,6 +100,15 @@ def _attention_types(key: str, value: Any) -> tuple[str, ...]:
     return tuple(one_of(key, kind, ATTENTION_KINDS) for kind in kinds)
 
 
+def _table_sizes(key: str, value: Any) -> tuple[int, ...] | None:
+    sizes = list_of(int)(key, value)
+    if len(sizes) > limits.NGRAM - 1 or not all(1 <= size <= limits.VOCABULARY for size in sizes):
+        raise InputError(
+            f"{key}: must be up to {limits.NGRAM - 1} sizes from 1 to {limits.VOCABULARY:,}, such as [2048, 4096]."
+        )
+    return sizes or None
+
+
 def is_pattern(attention_types: Any, n_layer: int) -> bool:
     """Whether to repeat it over the layers. A value that counts layers itself has to count them right."""
     kinds = attention_types if isinstance(attention_types, list) else [attention_types]
@@ -197,6 +206,11 @@ class ModelSettings(ObjectiveSettings):
         None,
         "Layers, from 0, that add a token embedding of their own to attention's values.",
         parse=list_of(int),
+    )
+    ngram_embeddings: tuple[int, ...] | None = _shape(
+        None,
+        "Rows in hashed tables of the last 2 tokens, the last 3 and so on, which are added to the token embedding.",
+        parse=_table_sizes,
     )
     rotary_emb: bool = _shape(False, "Rotary positions instead of learned ones.")
     rotary_base: float = _shape(10000.0, "Base of the rotary frequencies.", least=1)

@@ -53,6 +53,7 @@ def embedding(scope: Scope) -> mtf.Tensor:
     x = ops.embed(
         scope.matrix("token_embedding", [dims.vocab], [dims.embd], STD, tf.float32), scope.tokens.ids
     )
+    x = functools.reduce(ops.add, layers.ngram_embeddings(scope), x)
     if scope.variant.scales_embedding:
         x = ops.scale(x, settings.n_embd**0.5)
     if settings.axial_pos_emb:

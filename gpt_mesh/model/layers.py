@@ -103,6 +103,26 @@ def value_embedding(scope: Scope) -> mtf.Tensor:
     return ops.embed(table, scope.tokens.ids)
 
 
+def ngram_embeddings(scope: Scope) -> list[mtf.Tensor]:
+    """For each table, the row of the last two tokens, the last three, and so on."""
+    tokens, sizes = scope.tokens, scope.settings.ngram_embeddings
+    if not sizes:
+        return []
+    text = ops.rename(tokens.ids, "sequence", "memory_length")
+    if scope.cache:  # It keeps the earlier ids as the keys of one head with one feature.
+        (batch, memory), one = text.shape.dims, functools.partial(mtf.Dimension, size=1)
+        text = kernel(tf.identity, text, dims=[batch, one("head"), memory, one("id")], dtype=tf.float32)
+        text, _ = scope.cache.extend("ngrams/", text, text)
+    hashes = ops.hash_ngrams(
+        ops.rename(text, "memory_length", "position"), tokens.positions, tokens.starts, sizes
+    )
+    tables = [
+        scope.matrix(f"{n}gram_embedding", [mtf.Dimension("ngram", size)], [scope.dims.embd], STD, tf.float32)
+        for n, size in enumerate(sizes, 2)
+    ]
+    return [ops.embed(table, rows) for table, rows in zip(tables, hashes, strict=True)]
+
+
 def _positions(scope: Scope) -> mtf.Tensor:
     """A packed example has the positions that it has alone. Rotary ones are relative, and need no such care."""
     tokens = scope.tokens

@@ -7,6 +7,7 @@ from gpt_mesh.ops.experts import experts
 from gpt_mesh.ops.graph import Graph, positions_of
 from gpt_mesh.ops.linear import Adapter, Projection, embed, matmul, project
 from gpt_mesh.ops.loss import Head, logits, loss_and_gradients, score
+from gpt_mesh.ops.ngrams import hash_ngrams
 from gpt_mesh.ops.operation import GraphOptions
 from gpt_mesh.ops.parameter import Parameter, Tuning
 from gpt_mesh.ops.recompute import recompute
@@ -29,6 +30,7 @@ __all__ = [
     "embed",
     "experts",
     "gate",
+    "hash_ngrams",
     "linear_attention",
     "logits",
     "loss_and_gradients",
