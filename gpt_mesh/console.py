@@ -1,13 +1,66 @@
 """Notes and progress on stderr: a bar on a terminal, plain lines in a log."""
 
+import contextlib
+import errno
 import io
+import os
 import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
 
 def note(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    """Never fails: work goes on when its terminal or its pipe has closed."""
+    try:
+        tqdm.write(message, file=sys.stderr)
+    except OSError as error:
+        if _reader_has_left(error):
+            discard(sys.stderr)
+
+
+def discard(stream: TextIO) -> None:
+    """Sends a stream nowhere from now on, along with what it still buffers."""
+    with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+@contextlib.contextmanager
+def outlasting_stdout() -> Iterator[None]:
+    """Inside, `print` does not fail when nobody reads it any more."""
+    with contextlib.redirect_stdout(_Outlasting(sys.stdout)):
+        try:
+            yield
+        finally:
+            sys.stdout.flush()  # Or Python would try at its exit, and change the status.
+
+
+def _reader_has_left(error: OSError) -> bool:
+    return isinstance(error, ConnectionError) or error.errno == errno.EIO  # A closed terminal gives EIO.
+
+
+class _Outlasting:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._try(lambda: self._stream.write(text))
+        return len(text)
+
+    def flush(self) -> None:
+        self._try(self._stream.flush)
+
+    def _try(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except OSError as error:
+            if not _reader_has_left(error):
+                raise
+            discard(self._stream)
 
 
 class ProgressBar(tqdm):

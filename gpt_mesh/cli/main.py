@@ -1,6 +1,7 @@
 """The `gpt-mesh` command: its subcommands, and how errors reach the user."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import io
 import os
@@ -8,9 +9,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from gpt_mesh import runtime
+from gpt_mesh import console, runtime
 from gpt_mesh.cli import check, compare, data, evaluate, export, inspect, plan, sample, train
 from gpt_mesh.errors import InputError, RunError
+from gpt_mesh.training import clock
 
 _COMMANDS = {
     "train": ("Train, or resume if model_path holds a checkpoint.", train.add, train.run),
@@ -28,6 +30,8 @@ _COMMANDS = {
     "check": ("Try this machine's devices against the CPU.", check.add, check.run),
     "export": ("Write a model for transformers or for plain TensorFlow.", export.add, export.run),
 }
+# These stop when their reader, such as `head`, has all that it wants. The others finish their work unseen.
+_ONLY_PRINT = ("sample", "inspect")
 
 
 class Parser(argparse.ArgumentParser):
@@ -36,24 +40,30 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    sys.exit(guarded(lambda: _dispatch(list(sys.argv[1:] if arguments is None else arguments))))
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    sys.exit(guarded(lambda: _dispatch(given), only_prints=bool(given) and given[0] in _ONLY_PRINT))
 
 
-def guarded(action: Callable[[], None]) -> int:
+def guarded(action: Callable[[], None], only_prints: bool = False) -> int:
     """The exit status: 0 done, 2 bad input, 1 anything else."""
     runtime.own_process()
+    for name in "stdout", "stderr":
+        if getattr(sys, name) is None:  # The shell has closed it.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # A sample may hold what the terminal cannot show.
     try:
-        action()
-        sys.stdout.flush()
-    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        with clock.command(), contextlib.nullcontext() if only_prints else console.outlasting_stdout():
+            action()
+            sys.stdout.flush()
     except (InputError, RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        if only_prints and isinstance(error, BrokenPipeError):
+            console.discard(sys.stdout)
+            return 0
+        console.note(f"error: {error}")
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        console.note("Interrupted.")
         return 1
     return 0
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpt_mesh import files
 from gpt_mesh.cli import arguments
-from gpt_mesh.console import ProgressBar
+from gpt_mesh.console import ProgressBar, note
 from gpt_mesh.errors import InputError
 from gpt_mesh.mesh.cluster import process_place
 from gpt_mesh.sampling.options import SamplingOptions
@@ -172,5 +172,5 @@ def read_prompt(path: str) -> str:
     if text is None or invalid_at(text) is not None:
         raise InputError(f"{path}: the prompt file is not text in a known encoding. Save it as UTF-8.")
     if not text:
-        print(f"{path} is empty, so its samples start from nothing.", file=sys.stderr)
+        note(f"{path} is empty, so its samples start from nothing.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C: the first asks a run to save and stop, and a second does not wait."""
+"""SIGTERM, Ctrl-C and a closed terminal: the first asks a run to save and stop, and a second does not wait."""
 
 import contextlib
 import os
@@ -12,7 +12,9 @@ from typing import Any
 from gpt_mesh import runtime
 from gpt_mesh.console import note
 
-_STOPPING = (signal.SIGINT, signal.SIGTERM)
+_INSISTENT = (signal.SIGINT, signal.SIGTERM)
+# A hang-up never cuts a save short: a terminal that closes may send several, or follow a Ctrl-C.
+_HANG_UPS = (signal.SIGHUP,) if hasattr(signal, "SIGHUP") else ()
 # Launchers such as `timeout` deliver one signal twice: to the process, and to its group.
 _ECHO_SECONDS = 1.0
 
@@ -24,7 +26,8 @@ def caught() -> Iterator[list[int]]:
     if threading.current_thread() is not threading.main_thread():
         yield numbers
         return
-    usual, first_at = {number: signal.getsignal(number) for number in _STOPPING}, 0.0
+    hang_ups = [number for number in _HANG_UPS if signal.getsignal(number) != signal.SIG_IGN]  # See `nohup`.
+    usual, first_at = {number: signal.getsignal(number) for number in (*_INSISTENT, *hang_ups)}, 0.0
 
     def restore() -> None:
         for number, handler in usual.items():
@@ -35,7 +38,7 @@ def caught() -> Iterator[list[int]]:
         if not numbers:
             numbers.append(number)
             first_at = time.monotonic()
-        elif time.monotonic() - first_at > _ECHO_SECONDS:
+        elif number in _INSISTENT and time.monotonic() - first_at > _ECHO_SECONDS:
             restore()
             signal.raise_signal(number)
 
@@ -56,13 +59,13 @@ def _answered_at_once() -> Iterator[None]:
     def watch() -> None:
         first_at = None
         while received := reader.recv(1):
-            if received[0] not in _STOPPING:
+            if received[0] not in (*_INSISTENT, *_HANG_UPS):
                 continue
             if first_at is None:
                 first_at = time.monotonic()
-                _tell("Finishing the step and saving. To stop at once, interrupt again.")
-            elif time.monotonic() - first_at > _ECHO_SECONDS:
-                _tell("Stopped without saving. The same command resumes from the last checkpoint.")
+                note("Finishing the step and saving. To stop at once, interrupt again.")
+            elif received[0] in _INSISTENT and time.monotonic() - first_at > _ECHO_SECONDS:
+                note("Stopped without saving. The same command resumes from the last checkpoint.")
                 os._exit(1)
 
     writer.setblocking(False)
@@ -76,8 +79,3 @@ def _answered_at_once() -> Iterator[None]:
         watcher.join()
         writer.close()
         reader.close()
-
-
-def _tell(message: str) -> None:
-    with contextlib.suppress(OSError):  # Ctrl-C also ends a `tee` that was reading.
-        note(message)
