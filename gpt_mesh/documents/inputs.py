@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpt_mesh import files
 from gpt_mesh.config import limits
+from gpt_mesh.documents.outputs import Outputs
 from gpt_mesh.documents.reading import Tally
 from gpt_mesh.errors import InputError, suggest, unreadable
 
@@ -126,11 +127,20 @@ def wanted(name: str, where: str, tally: Tally) -> bool:
 def _expand(name: str, tally: Tally, ignore: Callable[[str], bool]) -> Iterator[str]:
     if not (paths := matches(name)):
         raise not_found(name)
+    outputs = Outputs()
+
+    def is_left_out(path: str) -> bool:
+        if not ignore(path) and path in outputs:
+            tally.skip("files and folders of runs and models", path)
+        return ignore(path) or path in outputs
+
     for path in paths:
-        if len(paths) > 1 and "__MACOSX" in path.split("/"):
+        if paths != [os.path.expanduser(name)] and path in outputs:  # What is named outright is read.
+            tally.skip("files and folders of runs and models", path)
+        elif len(paths) > 1 and "__MACOSX" in path.split("/"):
             tally.skip("hidden and system files", path)
         elif files.is_dir(path):
-            yield from _corpus_files(list(_walk(path, ignore, {os.path.realpath(path)}, 0)), tally)
+            yield from _corpus_files(list(_walk(path, is_left_out, {os.path.realpath(path)}, 0)), tally)
         else:
             yield path
 
