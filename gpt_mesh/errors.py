@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable
 from typing import Any
 
+_MOST_LISTED = 30
+
 
 class InputError(ValueError):
     """Bad input. The message names the file, key or flag and the fix; the command line exits with 2."""
@@ -23,7 +25,13 @@ def reason_of(error: Any) -> str:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known word, or all of them when none is near."""
-    choices = sorted(known)
-    nearest = difflib.get_close_matches(word[:200], choices, n=1, cutoff=0.6 if len(choices) <= 12 else 0)
-    return f'Did you mean "{nearest[0]}"?' if nearest else f"Use one of: {', '.join(choices)}."
+    """A sentence that names a known word if one is near, or else lists them if they are few."""
+    choices, word = sorted(known), word[:200]
+    # Among many words, some are always a little alike.
+    near = difflib.get_close_matches(word, choices, n=1, cutoff=0.6 if len(choices) <= 12 else 0.75)
+    longer = [choice for choice in choices if f"_{word}_" in f"_{choice}_"]
+    if near or longer:
+        return f'Did you mean "{near[0] if near else min(longer, key=len)}"?'
+    return (
+        f"Use one of: {', '.join(choices)}." if len(choices) <= _MOST_LISTED else "No known name is near it."
+    )

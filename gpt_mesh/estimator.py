@@ -22,6 +22,8 @@ from gpt_mesh.sampling import filling
 from gpt_mesh.sampling.options import SamplingOptions
 from gpt_mesh.sampling.prompts import Prompt, as_prompts
 from gpt_mesh.session import InputFn, Session
+from gpt_mesh.training import clock, ending
+from gpt_mesh.training.hooks.best import stops_early
 from gpt_mesh.training.run import Run
 
 
@@ -38,10 +40,20 @@ class Estimator:
 
     @classmethod
     def load(
-        cls, model: str | os.PathLike, /, config: str | os.PathLike | None = None, **overrides: Any
+        cls,
+        model: str | os.PathLike,
+        /,
+        config: str | os.PathLike | None = None,
+        *,
+        best: bool = False,
+        **overrides: Any,
     ) -> "Estimator":
-        """Opens a stored model. `config` is the JSON file of one whose folder does not describe it."""
-        return cls(Inputs.stored(os.fspath(model), os.fspath(config) if config else None, overrides))
+        """Opens a stored model. `config` is the JSON file of one whose folder does not describe it.
+
+        Of a run's folder it takes the last checkpoint, or with `best` the one with the lowest held-out loss.
+        """
+        config_file = os.fspath(config) if config else None
+        return cls(Inputs.stored(os.fspath(model), config_file, overrides, of_kind("best", best, bool)))
 
     @property
     def config(self) -> Config:
@@ -51,26 +63,31 @@ class Estimator:
     def train(
         self, input_fn: InputFn | None = None, max_steps: int | None = None, hooks: Sequence[Hook] = ()
     ) -> "Estimator":
-        """Trains up to step `max_steps`, or `train_steps`, going on from the newest checkpoint."""
-        last_step = self.config.run.train_steps if max_steps is None else of_kind("max_steps", max_steps, int)
-        inputs, step = self._session.inputs, self._session.step
-        if inputs.saved_step() != step:  # Steps were not saved, or another run has moved the folder on.
-            inputs = inputs.reopened()
-            self._session, self._run, step = Session(inputs), None, inputs.step
-        inputs.check_trainable(has_input_fn=input_fn is not None)
-        if step >= last_step:
-            note(f"{self.config.model_path} is at step {step} already. To train on, raise train_steps.")
-            return self
+        """Trains up to step `max_steps`, or to the config's length, going on from the newest checkpoint."""
+        started, has_input_fn = clock.start(), input_fn is not None
+        max_steps = None if max_steps is None else of_kind("max_steps", max_steps, int)
+        if self._session.inputs.saved_step() != self._session.step:
+            self._reopen()  # Steps were not saved, or another run has moved the folder on.
+        session, inputs = self._session, self._session.inputs
+        inputs.check_trainable(has_input_fn)
+        last_step = inputs.train_steps if max_steps is None else max_steps
+        progress = session.progress if session.is_training else inputs.progress
+        if progress.step >= last_step or stops_early(self.config, progress):
+            if ending.confirm_finished(inputs, has_input_fn):
+                return self
+            self._reopen()  # Loading then finds the damage, and goes back to the checkpoint before it.
         if not self._run:
-            session = Session(inputs)  # Training plans its own placement, so a placed model is dropped.
+            session = Session(
+                self._session.inputs
+            )  # Training plans its own placement, so a placed model is dropped.
             self._session, self._run = session, Run(session)
-        with self._run.open(input_fn, last_step, hooks) as loop:
+        with self._run.open(input_fn, last_step, hooks, started) as loop:
             for hook in hooks:
                 hook.begin(self)
-            received = loop.run()
-        if received == signal.SIGINT:
+            loop.run()
+        if loop.received == signal.SIGINT:
             raise KeyboardInterrupt
-        if received:
+        if loop.received:
             raise SystemExit(1)
         return self
 
@@ -131,6 +148,9 @@ class Estimator:
         ids, session = checked_ids(ids, self.config.model), self._session
         with plain_errors():
             return (session.scorer if self.config.model.is_causal else session.objective_scorer).logits(ids)
+
+    def _reopen(self) -> None:
+        self._session, self._run = Session(self._session.inputs.reopened()), None
 
 
 def session_of(estimator: Estimator) -> Session:

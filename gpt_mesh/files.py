@@ -177,6 +177,19 @@ def write_bytes(path: str, content: bytes) -> None:
             remove(partial)
 
 
+def truncate(path: str, length: int) -> None:
+    """Keeps a file's first bytes. An object in a bucket cannot be cut, so it is written anew."""
+    if not is_url(path):
+        refuse_link(path)
+        os.truncate(path, length)
+        return
+    partial = f"{path}.partial"
+    with open_file(path) as whole, open_file(partial, "wb") as kept:
+        for start in range(0, length, 1 << 20):
+            kept.write(whole.read(min(1 << 20, length - start)))
+    rename(partial, path)
+
+
 def sync(path: str) -> None:
     """Makes a closed file survive a power cut. A bucket has stored it already."""
     if not is_url(path):

@@ -10,9 +10,9 @@ from gpt_mesh import files
 from gpt_mesh.checkpoint import lookup, settings
 from gpt_mesh.checkpoint.conventions import Adapter
 from gpt_mesh.checkpoint.hugging_face import HuggingFaceModel
-from gpt_mesh.checkpoint.source import Source
+from gpt_mesh.checkpoint.source import Progress, Source
 from gpt_mesh.checkpoint.vocabulary import with_vocabulary_of
-from gpt_mesh.config import Config
+from gpt_mesh.config import Config, budget
 from gpt_mesh.console import note
 from gpt_mesh.data import Corpus, open_corpus
 from gpt_mesh.errors import InputError
@@ -37,6 +37,7 @@ class Inputs:
             raise InputError(f"model_path: {config.model_path} is a file. Give a folder.")
         if source := lookup.newest_in(config.model_path, config):
             return cls(settings.resumed(config, source), source, True)
+        lookup.refuse_lost_markers(config.model_path)
         return cls.fresh(config, origin)
 
     @classmethod
@@ -54,22 +55,26 @@ class Inputs:
         return cls(shaped, source, False)
 
     @classmethod
-    def stored(cls, model: str, config_file: str | None, overrides: dict[str, Any]) -> "Inputs":
+    def stored(
+        cls, model: str, config_file: str | None, overrides: dict[str, Any], best: bool = False
+    ) -> "Inputs":
         """Opens a MODEL. Training a run's folder resumes it; training anything else starts a run from it."""
         model = os.path.expanduser(model)
-        source = lookup.open_model(model, config_file)
+        source = (lookup.open_best if best else lookup.open_model)(model, config_file)
         if overrides.get("tokenizer"):
             source = dataclasses.replace(source, tokenizer=str(overrides["tokenizer"]))
-        is_run = source.path.startswith(files.join(model, "")) and source.path.rstrip("/") != model.rstrip(
-            "/"
-        )
-        resumes = is_run and "model_path" not in overrides
+        resumes = lookup.is_in_run(source, model) and not best and "model_path" not in overrides
         place = {"model_path": model} if resumes else {"model_path": None, "init_from": source.path}
         return cls(settings.stored_config(source, place | overrides), source, resumes)
 
     @property
     def step(self) -> int:
-        return self.source.progress.step if self.source and self.resumes else 0
+        return self.progress.step
+
+    @property
+    def progress(self) -> Progress:
+        """How far the run had come when it was opened."""
+        return self.source.progress if self.source and self.resumes else Progress()
 
     def saved_step(self) -> int:
         """Where the run's folder stands now."""
@@ -82,6 +87,8 @@ class Inputs:
     def check_trainable(self, has_input_fn: bool) -> None:
         if self.source and self.resumes:
             settings.resumed(self._config, self.source)  # A stored run may be opened with a shorter context.
+            settings.check_origins(self._config, self.source)
+        self._check_budgets(has_input_fn)
         for task, path in self._config.run.benchmarks.items():
             read_items(task, path)
         if has_input_fn:
@@ -91,8 +98,7 @@ class Inputs:
                 "datasets: is not set. Add datasets=PATH, a text file or a folder from `gpt-mesh tokenize`."
             )
         fingerprint = self.corpus.fingerprint
-        stored = self.source.progress.data_fingerprint if self.source and self.resumes else None
-        if stored not in (None, fingerprint) and self._config.run.model_path is None:
+        if self.progress.data_fingerprint not in (None, fingerprint) and self._config.run.model_path is None:
             raise settings.another_run(self._config, "holds a run on other data")
 
     def held_out(self, data: str | None) -> Corpus:
@@ -112,12 +118,26 @@ class Inputs:
 
     @property
     def training_config(self) -> Config:
-        """The config, with `pack_examples` as the data needs it."""
+        """The config, with its length as `train_steps`, and `pack_examples` as the data needs it."""
+        config = self.config.replace(train_steps=self.train_steps)
         with contextlib.suppress(InputError):  # An input_fn needs no data that can be read.
-            return self.config.replace(
-                pack_examples=bool(self._config.data.datasets) and self.corpus.is_packed
+            return config.replace(pack_examples=bool(self._config.data.datasets) and self.corpus.is_packed)
+        return config
+
+    @functools.cached_property
+    def train_steps(self) -> int:
+        """The step at which the run ends, however its length was given."""
+        config, done = self._config, self.progress
+        if config.run.train_tokens:
+            return budget.steps_for_tokens(config, done.step, done.tokens)
+        if not config.run.train_epochs:
+            return config.run.train_steps
+        if not config.data.datasets:
+            raise InputError(
+                "train_epochs: counts passes over `datasets`, which is not set. Add datasets=PATH."
             )
-        return self.config
+        position = done.position if done.data_fingerprint in (None, self.corpus.fingerprint) else 0
+        return budget.steps_for_epochs(config, done.step, position, self.corpus.sequences_per_epoch)
 
     @property
     def has_data(self) -> bool:
@@ -175,6 +195,24 @@ class Inputs:
                 f"{self.source.path} holds no tokenizer.json, so GPT-2's is assumed. For another, set tokenizer."
             )
         return "gpt2"
+
+    def _check_budgets(self, has_input_fn: bool) -> None:
+        run = self._config.run
+        if run.train_epochs and has_input_fn:
+            raise InputError(
+                "train_epochs: an input_fn does not say how long it is. Use train_steps or train_tokens."
+            )
+        steps = self.train_steps
+        if not run.early_stopping:
+            return
+        if not (self.has_data and self.corpus.has_held_out):
+            raise InputError("early_stopping: there is no held-out data to judge by. Set eval_datasets.")
+        if not run.eval_steps:
+            raise InputError("early_stopping: eval_steps=0 turns evaluations off. Raise it.")
+        if not run.eval_interval or run.eval_interval >= steps > self.step:
+            raise InputError(
+                f"early_stopping: nothing is evaluated before the last step, {steps}. Set steps_per_eval below that."
+            )
 
     def _open(self, datasets: Any, eval_datasets: Any) -> Corpus:
         data = self._config.data

@@ -45,6 +45,7 @@ class Session:
         self.inputs, self._machine = inputs, machine
         self.progress = Progress()
         self.resumed: str | None = None  # The checkpoint that training went on from.
+        self.is_out_of_time = False  # Whether `max_hours` ended the latest training.
         self.slots: State = {}  # The optimizer's state, once training has started.
         self.evaluations: dict[str, dict[str, Any]] = {}  # The latest result of each task.
         self._model: PlacedModel | None = None

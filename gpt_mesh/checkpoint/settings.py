@@ -1,5 +1,6 @@
 """What a config means once a stored model is in play: fine-tuning from it, or resuming it."""
 
+import dataclasses
 import os
 from typing import Any
 
@@ -7,13 +8,15 @@ from gpt_mesh import files
 from gpt_mesh.checkpoint.native import Checkpoint
 from gpt_mesh.checkpoint.source import Source
 from gpt_mesh.config import Config, ModelSettings
-from gpt_mesh.config.config import FIELDS, mark
+from gpt_mesh.config.config import FIELDS, GROUPS, mark
 from gpt_mesh.config.declare import checked, show
 from gpt_mesh.config.model import ARCHITECTURES
 from gpt_mesh.config.objective import MASKED_MODEL
 from gpt_mesh.config.rotary import ORIGINAL, parse_scaling
+from gpt_mesh.config.run import LENGTHS
 from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
+from gpt_mesh.tokenizer import load_tokenizer
 
 DATA = ("datasets", "eval_datasets")
 _STRUCTURAL = [key for key, field in FIELDS.items() if field.metadata["structural"]]
@@ -21,6 +24,13 @@ _STRUCTURAL = [key for key, field in FIELDS.items() if field.metadata["structura
 _ROTARY = ("rotary_base", "local_rotary_base", "rotary_scaling")
 # A stored run says what its machine was, not what this one is.
 _PLACEMENT = ("device", "device_count", "tpu", "mesh_shape", "layout", "shard_state")
+# The keys that change what a step computes. The data is compared by its fingerprint.
+_NUMERIC = {
+    field.name
+    for name, group in GROUPS.items()
+    if name not in ("run", "mesh", "watching", "predicting")
+    for field in dataclasses.fields(group)
+} - {*DATA, "tokenizer", "log_grads"} | {"seed", "train_batch_size", "precision"}
 
 
 def stored_config(source: Source, overrides: dict[str, Any]) -> Config:
@@ -97,10 +107,44 @@ def another_run(config: Config, problem: str) -> InputError:
     )
 
 
-def changed_settings(config: Config, source: Source) -> list[str]:
+def changed_settings(config: Config, source: Source, only_numeric: bool = False) -> list[str]:
     stored = Config(source.settings)
     keys = [key for key in FIELDS if key not in (*_STRUCTURAL, "model_path") and config[key] != stored[key]]
+    if any(one[key] for one in (config, stored) for key in LENGTHS[1:]):
+        keys = [key for key in keys if key != "train_steps"]  # Its default is not in force.
+    keys = [key for key in keys if key in _NUMERIC or not only_numeric]
     return [f"{key} {show(stored[key])} -> {show(config[key])}" for key in keys]
+
+
+def check_origins(config: Config, source: Source) -> None:
+    """Refuses to resume with another value of a key that acts only when a run starts."""
+    if not isinstance(source, Checkpoint):
+        return
+    spec, origin = config.data.tokenizer, config.run.init_from
+    is_new = (
+        spec not in (None, source.settings.get("tokenizer")) and "tokenizer.json" in source.manifest["files"]
+    )
+    if spec and is_new and load_tokenizer(spec).fingerprint != load_tokenizer(source.path).fingerprint:
+        raise InputError(
+            f"tokenizer: {config.model_path} holds a run with another tokenizer than {spec}, and its weights "
+            "fix that. Drop the key, or set model_path to a new folder."
+        )
+    if origin and "init_from" in config.typed and not _started_from(source, origin):
+        raise InputError(
+            f"init_from: {config.model_path} holds a run that did not start from {origin}. To go on with that "
+            "run, drop the key; to start a new one, set model_path to a new folder."
+        )
+
+
+def _started_from(checkpoint: Checkpoint, origin: str) -> bool:
+    """A run's folder stands for any checkpoint in it, and a path may be relative to the earlier working folder."""
+
+    def place(folder: str, path: str) -> str:
+        return os.path.join(os.path.realpath(os.path.join(folder, os.path.expanduser(path))), "")
+
+    stored, here = checkpoint.settings.get("init_from"), place("", origin)
+    places = [place(folder, stored) for folder in ("", checkpoint.manifest["working_folder"]) if stored]
+    return any(here.startswith(there) or there.startswith(here) for there in places)
 
 
 def _positions(stored: ModelSettings, wanted: dict[str, Any]) -> int:

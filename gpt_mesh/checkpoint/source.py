@@ -30,6 +30,15 @@ class Progress:
     loss_scale: float = 2.0**16  # For float16.
     steps_at_scale: int = 0
     eval_loss: float | None = None  # If this very step was evaluated.
+    # Checkpoints of earlier releases lack the rest.
+    best_step: int | None = None  # That of the lowest held-out loss so far.
+    best_loss: float | None = None
+    evals_since_best: int = 0
+    evaluations: tuple[
+        tuple[int, float], ...
+    ] = ()  # Steps with their held-out loss, thinned out, for the plot.
+    first_loss: float | None = None  # On the present data. Divergence is judged against it.
+    bad_steps: int = 0  # The latest steps in a row whose loss was not finite or far too high.
 
 
 @dataclass(kw_only=True)

@@ -1,6 +1,7 @@
 """The arguments that several commands share, and printing a result."""
 
 import argparse
+import os
 import textwrap
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from gpt_mesh.mesh.cluster import process_place
 from gpt_mesh.training.hooks.metrics_log import json_line
 
 if TYPE_CHECKING:
+    from gpt_mesh.checkpoint.source import Source
     from gpt_mesh.estimator import Estimator
     from gpt_mesh.inputs import Inputs
 
@@ -38,6 +40,9 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser)
     parser.add_argument(
         "--config", metavar="FILE", help="the config of a gpt-neo folder that holds no config.json"
+    )
+    parser.add_argument(
+        "--best", action="store_true", help="a run's checkpoint with the lowest held-out loss, not its last"
     )
     add_tpu(parser)
 
@@ -74,7 +79,29 @@ def open_model(args: argparse.Namespace) -> "Inputs":
 
     overrides = overrides_of(args)
     environment.name_tpu(overrides.get("tpu"))
-    return Inputs.stored(args.model, args.config, overrides)
+    inputs = Inputs.stored(args.model, args.config, overrides, args.best)
+    if inputs.source and prints_results():
+        _say_which(inputs.source, args)
+    return inputs
+
+
+def _say_which(source: "Source", args: argparse.Namespace) -> None:
+    from gpt_mesh.checkpoint.lookup import is_in_run
+    from gpt_mesh.console import note
+
+    if not is_in_run(source, os.path.expanduser(args.model)):
+        return
+    progress = source.progress
+    if args.best:
+        note(f"Using {source.path}, the best checkpoint, with a held-out loss of {progress.eval_loss:.4f}.")
+    elif progress.best_step in (None, progress.step):
+        note(
+            f"Using {source.path}, the last checkpoint{'' if progress.best_step is None else ' and the best'}."
+        )
+    else:
+        note(
+            f"Using {source.path}, the last checkpoint. For the best, of step {progress.best_step}, add --best."
+        )
 
 
 def estimator_of(inputs: "Inputs") -> "Estimator":

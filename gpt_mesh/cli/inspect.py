@@ -5,6 +5,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from gpt_mesh.checkpoint import native
+from gpt_mesh.checkpoint.source import DamagedError
 from gpt_mesh.cli import arguments, data
 from gpt_mesh.errors import InputError, suggest
 
@@ -30,20 +31,32 @@ def add(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from gpt_mesh.checkpoint import lookup
+
     overrides = arguments.overrides_of(args)
     if not (native.is_complete(args.path) or native.checkpoint_folders(args.path)):
-        data.inspect_data(args.path, args.json, args.ids, _tokenizer(overrides))
+        tokenizer = _tokenizer(overrides)
+        try:
+            data.inspect_data(args.path, args.json, args.ids, tokenizer)
+        except InputError as error:
+            if "holds no corpus file" in str(error):
+                lookup.refuse_runs(args.path)
+            raise
         return
     for key in overrides:
         raise InputError(f"{key}: applies to data, and {args.path} is a model. Drop it.")
     if args.ids:
         raise InputError(f"--ids: {args.path} is a model, and only data has token ids. Drop the flag.")
 
-    from gpt_mesh.checkpoint.lookup import open_model
     from gpt_mesh.config import Config
 
-    checkpoint = open_model(args.path)
-    assert isinstance(checkpoint, native.Checkpoint)
+    is_run = not native.is_complete(args.path)
+    checkpoint = (is_run and lookup.newest_in(args.path, verify=True)) or lookup.open_model(args.path)
+    if not isinstance(checkpoint, native.Checkpoint):
+        raise InputError(f"{args.path}: holds no complete checkpoint of gpt-mesh's own.")
+    if not is_run:
+        checkpoint.verify()
+    best = _best_of(checkpoint) if is_run else None
     model, tensors = Config(checkpoint.settings).model, checkpoint.manifest["tensors"]
     weights = [shape for name, shape in tensors.items() if name.rpartition("/")[0] not in tensors]
     result = {
@@ -51,6 +64,10 @@ def run(args: argparse.Namespace) -> None:
         "version": checkpoint.manifest["version"],
         "step": checkpoint.progress.step,
         "tokens": checkpoint.progress.tokens,
+        "eval_loss": checkpoint.progress.eval_loss,
+        "best_checkpoint": best and best.path,
+        "best_step": best and best.progress.step,
+        "best_eval_loss": best and best.progress.eval_loss,
         "parameters": sum(map(math.prod, weights)),
         **{
             key: getattr(model, key)
@@ -58,6 +75,20 @@ def run(args: argparse.Namespace) -> None:
         },
     }
     arguments.print_result(result, args.json)
+
+
+def _best_of(last: native.Checkpoint) -> native.Checkpoint | None:
+    from gpt_mesh.checkpoint import lookup
+    from gpt_mesh.console import note
+
+    try:
+        best = lookup.best_of(last)
+        if best and best.path != last.path:
+            best.verify()
+    except DamagedError as error:
+        note(f"{error} That was the best checkpoint.")
+        return None
+    return best
 
 
 def _tokenizer(overrides: dict[str, Any]) -> "LazyTokenizer":

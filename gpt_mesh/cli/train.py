@@ -28,6 +28,8 @@ def run(args: argparse.Namespace) -> None:
 
     last = _LastStep()
     estimator = Estimator(inputs).train(hooks=[last])
+    if session_of(estimator).is_out_of_time:
+        raise SystemExit(1)  # Status 0 would say that the run is done.
     sample = sample_text(session_of(estimator)) if last.metrics and config.run.steps_per_sample else None
     if arguments.prints_results():
         if "eval_loss" in last.metrics:

@@ -7,19 +7,19 @@ import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from gpt_mesh.config import legacy, limits
-from gpt_mesh.config.declare import check_texts, checked, show
+from gpt_mesh.config import legacy, limits, size
+from gpt_mesh.config.declare import check_texts, checked
 from gpt_mesh.config.layout import Layout, find_misfit, fixed_sizes, parse_mesh_shape, parse_rules
 from gpt_mesh.config.mesh import MeshSettings
 from gpt_mesh.config.model import ARCHITECTURES, ModelSettings, is_pattern
 from gpt_mesh.config.objective import idle_keys
 from gpt_mesh.config.optimizer import OptimizerSettings
 from gpt_mesh.config.predicting import PredictSettings
-from gpt_mesh.config.reading import find_config, read_json_object
-from gpt_mesh.config.run import DataSettings, RunSettings
+from gpt_mesh.config.reading import find_config, read_json_object, unknown_key
+from gpt_mesh.config.run import LENGTHS, DataSettings, RunSettings
 from gpt_mesh.config.tuning import TuningSettings
 from gpt_mesh.config.watching import WatchSettings
-from gpt_mesh.errors import InputError, suggest
+from gpt_mesh.errors import InputError
 
 GROUPS: dict[str, Any] = {
     "model": ModelSettings,
@@ -57,7 +57,7 @@ class Config(Mapping[str, Any]):
         given = _plain(legacy.translate(values))
         for key in given:
             if key not in FIELDS:
-                raise InputError(f"No config key is named {show(key)}. {suggest(key, FIELDS)}")
+                raise unknown_key(key, FIELDS)
         # As in gpt-neo, null leaves a key at its default, unless it has a meaning of its own.
         given = {
             key: value
@@ -135,6 +135,8 @@ class Config(Mapping[str, Any]):
     def _check_across_groups(self) -> None:
         if "train_batch_size" in self.given and self.run.train_batch_tokens:
             raise InputError("train_batch_size and train_batch_tokens both set the batch. Keep one.")
+        if len(lengths := [key for key in LENGTHS if self.given.get(key) is not None]) > 1:
+            raise InputError(f"{lengths[0]} and {lengths[1]} both set the run's length. Keep one.")
         if self.run.init_from:
             return  # The model's shape is not known until that one is opened.
         self.check_sizes()
@@ -144,6 +146,8 @@ class Config(Mapping[str, Any]):
         self.model.check_combinations()
         if self.run.eval_tasks:
             self.model.require_causal("eval_tasks", "Set eval_tasks=null.")
+        if self.mesh.check_memory:
+            size.check_limit(self.model)
         tokens, n_ctx = self.run.train_batch_tokens, self.model.n_ctx
         if tokens and tokens % n_ctx:
             nearest = max(1, round(tokens / n_ctx)) * n_ctx
@@ -193,6 +197,8 @@ def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
     for key, other in ("train_batch_size", "train_batch_tokens"), ("train_batch_tokens", "train_batch_size"):
         if overrides.get(key) is not None:
             merged.pop(other, None)
+    if any(overrides.get(key) is not None for key in LENGTHS):
+        merged = {key: value for key, value in merged.items() if key not in LENGTHS}
     for path, value in overrides.items():
         *parents, key = path.split(".")
         target = merged

@@ -86,13 +86,13 @@ def of_kind(key: str, value: Any, kind: Any) -> Any:
         return bool(value)
     # 1e5 steps and a rate of 1 are both fine; true as a number is a mistake.
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if (
-        kind in (int, float)
-        and is_number
-        and abs(value) < 2**63
-        and (kind is float or value == math.floor(value))
-    ):
-        return kind(value)
+    if kind in (int, float) and is_number and value == value:  # NaN is no number.
+        if abs(value) >= 2**63:
+            raise InputError(
+                f"{key}: {show(value)} is out of range. Give a finite number below 9e18 in size."
+            )
+        if kind is float or value == math.floor(value):
+            return kind(value)
     raise InputError(f"{key}: must be {_KINDS[kind]}, not {show(value)}.")
 
 

@@ -11,6 +11,24 @@ from gpt_mesh.config import limits
 from gpt_mesh.config.declare import show
 from gpt_mesh.errors import InputError, suggest
 
+# What other trainers call our keys, where spelling alone would suggest nothing or the wrong one.
+_ELSEWHERE = {
+    "block_size": "n_ctx",
+    "learning_rate": "lr",
+    "max_iters": "train_steps",
+    "max_steps": "train_steps",
+    "out_dir": "model_path",
+    "output_dir": "model_path",
+    "patience": "early_stopping",
+    "steps": "train_steps",
+}
+
+
+def unknown_key(key: str, known: Iterable[str]) -> InputError:
+    hint = suggest(_ELSEWHERE.get(key, key), known)
+    hint = hint if hint.startswith("Did") else "`gpt-mesh train --help` lists the keys."
+    return InputError(f"No config key is named {show(key)}. {hint}")
+
 
 def shipped_folder() -> Path:
     """The shipped configs: inside the package once installed, beside it in a checkout."""

@@ -9,6 +9,7 @@ from gpt_mesh.config.declare import list_of, one_of, setting, show
 from gpt_mesh.errors import InputError
 
 BENCHMARKS = ("lambada", "hellaswag")
+LENGTHS = ("train_steps", "train_epochs", "train_tokens")  # The ways to say how long a run is.
 
 
 def _datasets(key: str, value: Any) -> Any:
@@ -68,6 +69,16 @@ class RunSettings:
     init_from: str | None = setting(None, "A model whose weights, shape and tokenizer start the run.")
     seed: int = setting(0, "Fixes the initial weights, the data order and dropout.", least=0)
     train_steps: int = setting(1000, "The step at which training ends.", least=0, below=2**31)
+    train_epochs: float | None = setting(
+        None, "Passes over the training data, instead of `train_steps`.", least=1e-9
+    )
+    train_tokens: int | None = setting(None, "Tokens to train on, instead of `train_steps`.", least=1)
+    max_hours: float | None = setting(
+        None, "Save and stop within this time of the command's start; the same command goes on.", least=1e-9
+    )
+    early_stopping: int | None = setting(
+        None, "Stop after this many evaluations in a row without a lower held-out loss.", least=1
+    )
     train_batch_size: int = setting(8, "Sequences in a step, over all devices.", least=1, below=2**31)
     train_batch_tokens: int | None = setting(
         None, "The batch in tokens, instead of `train_batch_size`.", least=1, most=limits.BATCH_TOKENS
@@ -95,6 +106,11 @@ class RunSettings:
     keep_checkpoints: int = setting(
         3, "Newest checkpoints to keep, beside the best one; 0 keeps all.", least=0
     )
+
+    @property
+    def eval_interval(self) -> int:
+        """Steps between evaluations; 0 is never."""
+        return self.steps_per_checkpoint if self.steps_per_eval is None else self.steps_per_eval
 
     @property
     def benchmarks(self) -> dict[str, str | None]:

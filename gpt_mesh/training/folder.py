@@ -1,13 +1,14 @@
-"""Making a run's folder ready for more steps. Both functions need the folder's lock."""
+"""Making a run's folder ready for more steps. These functions need the folder's lock."""
 
-import itertools
 import json
 
 from gpt_mesh import files
 from gpt_mesh.checkpoint import native
+from gpt_mesh.checkpoint.native.retention import set_aside
 from gpt_mesh.checkpoint.native.writing import versions
 from gpt_mesh.checkpoint.source import Progress
 from gpt_mesh.config import Config
+from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
 from gpt_mesh.inputs import Inputs
 from gpt_mesh.training.hooks import metrics_log
@@ -30,18 +31,33 @@ def check(inputs: Inputs) -> None:
         )
 
 
-def prepare(config: Config, progress: Progress) -> None:
-    """Records the run's settings, and moves aside the later checkpoints that could not be loaded."""
-    for folder in filter(native.is_complete, native.checkpoint_folders(config.model_path)):
-        if folder > native.folder_of(config.model_path, progress.step):
-            aside = (f"{folder}.damaged{n or ''}" for n in itertools.count())
-            files.rename(folder, next(path for path in aside if not files.exists(path)))
+def prepare(config: Config, progress: Progress, train_steps: int) -> None:
+    """Records the run's settings, and moves aside what it would otherwise overwrite."""
+    for step in native.checkpoint_steps(config.model_path):
+        if step > progress.step:
+            _clear(native.folder_of(config.model_path, step))
+    log = files.join(config.model_path, metrics_log.NAME)
+    if not progress.step and files.exists(log) and files.size(log):
+        files.refuse_link(log)
+        kept = set_aside(log, "old")
+        note(f"No checkpoint holds the steps that were logged, so the run starts again. They are in {kept}.")
     record = {
         "version": 1,
-        "config": dict(config),
+        "config": dict(config) | {"train_steps": train_steps},
         "versions": versions(),
         "data_fingerprint": progress.data_fingerprint,
     }
     files.write_bytes(
         files.join(config.model_path, RECORD), json.dumps(record, indent=2, default=vars).encode()
     )
+
+
+def _clear(folder: str) -> None:
+    """Makes way at a step that the run has yet to reach."""
+    names = files.list_dir(folder)
+    if native.MARKER in names:
+        set_aside(folder, "damaged")  # It was reported when it could not be loaded.
+    elif native.UNFINISHED in names or all(name.startswith("part-") for name in names):
+        files.remove(folder)  # What a killed save left.
+    else:
+        note(f"{folder} has no {native.MARKER}, and is now {set_aside(folder, 'damaged')}.")

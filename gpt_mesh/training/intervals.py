@@ -17,9 +17,8 @@ class Intervals:
     @classmethod
     def of(cls, config: Config) -> "Intervals":
         run, profile = config.run, config.watching.profile_steps
-        evaluate = run.steps_per_checkpoint if run.steps_per_eval is None else run.steps_per_eval
         bounds = (profile[0] - 1, profile[1]) if profile else ()
-        return cls(run.steps_per_checkpoint, evaluate, run.steps_per_sample, bounds)
+        return cls(run.steps_per_checkpoint, run.eval_interval, run.steps_per_sample, bounds)
 
     def steps_left(self, step: int) -> list[int]:
         """For each interval, how many steps after `step` it next ends."""

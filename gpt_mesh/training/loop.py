@@ -3,7 +3,7 @@
 import itertools
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,10 @@ from gpt_mesh.checkpoint.source import Progress
 from gpt_mesh.config import Config
 from gpt_mesh.console import note
 from gpt_mesh.data import Batch
-from gpt_mesh.errors import RunError
 from gpt_mesh.hook import Hook
 from gpt_mesh.training import signals
 from gpt_mesh.training.intervals import Intervals
 from gpt_mesh.training.trainer import Call, Result, Trainer
-
-MOST_SKIPPED_STEPS = 10
 
 
 @dataclass
@@ -28,42 +25,46 @@ class Loop:
     batches: Iterator[Batch]
     last_step: int
     hooks: Sequence[Hook]
+    is_over: Callable[[], bool] = lambda: False  # The same in all processes: more steps would be of no use.
+    is_late: Callable[[], bool] = lambda: False  # In this process: time is running out.
+    received: int | None = None  # The signal that stopped it.
+    was_cut_short: bool = False  # By a signal or by the time, with steps left to take.
 
-    def run(self) -> int | None:
-        """Runs until `last_step` or the end of the data. Returns the signal that ended it sooner, if one did."""
+    def run(self) -> None:
+        """Runs until `last_step`, the end of the data or a stop."""
         with signals.caught() as caught:
             try:
-                was_stopped = self.take_steps(caught)
+                was_asked = self.take_steps(lambda: bool(caught) or self.is_late())
             finally:
                 self.progress.step += self.trainer.abandon()
+            self.was_cut_short = was_asked and self.progress.step < self.last_step and not self.is_over()
+            if was_asked and self.trainer.mesh.sum_over_processes(bool(caught))[0]:
+                self.received = caught[0] if caught else signal.SIGTERM
             for hook in self.hooks:
                 hook.end()
-        return (caught[0] if caught else signal.SIGTERM) if was_stopped else None
 
-    def take_steps(self, caught: Sequence[int] = ()) -> bool:
-        """Returns whether a signal stopped it: one that arrived in `caught`, here or in another process."""
+    def take_steps(self, asks_to_stop: Callable[[], bool] = lambda: False) -> bool:
+        """Returns whether it was asked to stop, here or in another process."""
         trainer, progress, intervals = self.trainer, self.progress, Intervals.of(self.config)
         # All processes must queue alike, though their hooks may differ.
         (always_waits,) = trainer.mesh.sum_over_processes(any(hook.needs_weights for hook in self.hooks))
-        skipped, is_stopping = 0, False
+        was_asked = is_stopping = False
         while trainer.queued_steps or (progress.step < self.last_step and not is_stopping):
             if not trainer.queued_steps:
-                self._queue(intervals, bool(caught))
+                self._queue(intervals, asks_to_stop())
                 continue
             ends = progress.step + trainer.queued_steps
             waits = always_waits or is_stopping or ends >= self.last_step or intervals.pauses_at(ends)
             if not waits and trainer.can_run_ahead(progress):
-                self._queue(intervals, bool(caught))
+                self._queue(intervals, asks_to_stop())
             for result in trainer.finish(progress):
-                skipped = 0 if result.metrics.is_finite else skipped + 1
-                if skipped:
-                    _report_skip(result, progress.step + 1, skipped)
                 metrics = self._advance(result)
                 for hook in self.hooks:
                     hook.after_step(metrics)
-            # Several processes must stop at the same step, so they hear of a signal through a later one.
-            is_stopping |= bool(result.metrics.stop or (caught and trainer.mesh.devices.processes == 1))
-        return is_stopping
+            # Several processes must stop at the same step, so they hear of a request through a later one.
+            was_asked |= result.metrics.stop or (trainer.mesh.devices.processes == 1 and asks_to_stop())
+            is_stopping |= was_asked or self.is_over()
+        return was_asked
 
     def _queue(self, intervals: Intervals, stop: bool) -> None:
         done, started = self.progress.step + self.trainer.queued_steps, time.perf_counter()
@@ -92,15 +93,3 @@ class Loop:
             "data_wait_seconds": result.data_wait_seconds,
             **{f"grad_norm/{name}": norm for name, norm in result.metrics.grad_norms.items()},
         }
-
-
-def _report_skip(result: Result, step: int, skipped: int) -> None:
-    what = f"the loss is {result.metrics.loss:.4g} and the gradient norm {result.metrics.grad_norm:.4g}"
-    if skipped < MOST_SKIPPED_STEPS:
-        note(f"Step {step} changed nothing: {what}.")
-        return
-    raise RunError(
-        f"Step {step}: {what}, and the {skipped - 1} steps before were not finite either, so the run has diverged. "
-        f"No such value reached the weights or a checkpoint. Resume with a lower lr (it was {result.lr:.3g}), "
-        "more warmup_steps, gradient_clipping=1 or precision=float32."
-    )

@@ -1,5 +1,9 @@
+import errno
+import itertools
 import json
+import os
 import shutil
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +12,8 @@ from support import TWO_BY_TWO, assert_same_bits, metrics_of, random_input_fn, s
 
 from gpt_mesh import Estimator, InputError
 from gpt_mesh.checkpoint import native
-from gpt_mesh.checkpoint.native import writing
+from gpt_mesh.checkpoint.native import bundle_index, local_bundle, writing
+from gpt_mesh.checkpoint.source import DamagedError
 from gpt_mesh.estimator import session_of
 from gpt_mesh.mesh.shim import tf
 
@@ -45,13 +50,15 @@ def test_large_tensors_are_stored_in_pieces_and_read_a_slice_at_a_time(monkeypat
     loaded = Estimator.load(run.config.model_path, **TWO_BY_TWO, shard_state="all")
     np.testing.assert_equal(weights_of(loaded), weights_of(run))
     assert set(sizes) == {0.25}
+    native.Checkpoint.open(f"{run.config.model_path}/checkpoint-00000003").verify()
 
 
-def test_a_checkpoint_without_its_marker_is_invisible_and_is_replaced(one_device):
+def test_a_checkpoint_without_its_marker_is_moved_aside_and_made_again(one_device):
     config = one_device.copy("run", steps_per_checkpoint=2)
     Path("run/checkpoint-00000003/checkpoint.json").unlink()
     assert_same_bits(Estimator.load("run").train(random_input_fn), one_device.run())
     assert session_of(Estimator(config)).inputs.step == 3
+    assert "checkpoint-00000003.damaged" in names_in("run")
 
 
 @pytest.mark.parametrize(
@@ -98,3 +105,52 @@ def test_the_last_few_and_the_best_are_kept(monkeypatch):
     )
     Estimator(config).train()
     assert names_in("run") == ["checkpoint-00000002", "checkpoint-00000005", "checkpoint-00000006"]
+
+
+@pytest.mark.parametrize("way", ["cached", "direct", "direct refused"])
+def test_a_bundle_that_we_write_ourselves_is_one_that_tensorflow_reads(monkeypatch, way):
+    monkeypatch.setattr(local_bundle, "_BUFFER_BYTES", 8192)
+    if way == "direct refused":
+        errors, write = [OSError(errno.EINVAL, "unaligned")], local_bundle._Cached._write_some
+
+        def refusing(self, content):
+            if errors and isinstance(self, local_bundle._Direct):
+                raise errors.pop()
+            return write(self, content)
+
+        monkeypatch.setattr(local_bundle._Cached, "_write_some", refusing)
+    rng = np.random.default_rng(0)
+    shapes = {"scalar": (), "whole": (5, 7), "long": (1_100_000,), "split/x": (9000, 3)}
+    values = {name: np.asarray(rng.normal(size=shape), np.float32) for name, shape in shapes.items()}
+    # The cuts lie on both sides of each size at which a number in a slice's key gets longer.
+    cuts = {"long": [0, 63, 64, 8191, 8192, 2**20 - 1, 2**20, 1_100_000], "split/x": [0, 128, 9000]}
+    pieces = deque()
+    for name, shape in shapes.items():
+        whole, edges = tuple(slice(0, size) for size in shape), cuts.get(name, [])
+        for region in [(slice(*pair), *whole[1:]) for pair in itertools.pairwise(edges)] or [whole]:
+            pieces.append(local_bundle.Piece(name, shape, region, tf.constant(values[name][region])))
+    local_bundle.write(pieces, "./ours", is_direct=way != "cached")
+    reader = tf.train.load_checkpoint("./ours")
+    np.testing.assert_equal({name: reader.get_tensor(name) for name in shapes}, values)
+    assert os.path.getsize("ours.data-00000-of-00001") == sum(x.nbytes for x in values.values())
+
+
+def test_verifying_finds_a_flipped_bit_in_any_tensor_that_tensorflow_wrote():
+    names = [
+        f"{'long name ' * 30}{index}" for index in range(12000)
+    ]  # Enough for several blocks in the index.
+    value = tf.constant([1.0])
+    tf.raw_ops.SaveV2(
+        prefix="./theirs", tensor_names=names, shape_and_slices=[""] * 12000, tensors=[value] * 12000
+    )
+    assert os.path.getsize("theirs.index") > 1 << 18
+    bundle_index.verify("theirs")
+    data = Path("theirs.data-00000-of-00001")
+    content = data.read_bytes()
+    for at in 0, len(content) // 2, len(content) - 1:
+        data.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
+        with pytest.raises(DamagedError, match="does not match its checksum"):
+            bundle_index.verify("theirs")
+    Path("theirs.index").write_bytes(Path("theirs.index").read_bytes()[-48:])
+    with pytest.raises(DamagedError, match="not a tensor bundle's index"):
+        bundle_index.verify("theirs")

@@ -5,6 +5,7 @@ import os
 import random
 import resource
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from hosts import finish, private_network
 from support import (
     DROPOUT,
     assert_same_bits,
+    command,
     metrics_of,
     process,
     random_input_fn,
@@ -25,6 +27,7 @@ from support import (
 )
 
 from gpt_mesh import Estimator, Hook, InputError, files, runtime
+from gpt_mesh.cli import main
 from gpt_mesh.errors import RunError
 from gpt_mesh.estimator import session_of
 from gpt_mesh.training import lock, signals
@@ -45,6 +48,18 @@ def steps_logged(folder):
     return log.read_text().count("\n") if log.exists() else 0
 
 
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def names_in(folder):
+    return sorted(
+        path.name.removeprefix("checkpoint-").lstrip("0") for path in Path(folder).glob("checkpoint-*")
+    )
+
+
 def wait_for_a_new_step(folder, running):
     before, deadline = steps_logged(folder), time.monotonic() + 600
     while steps_logged(folder) <= before:
@@ -53,19 +68,30 @@ def wait_for_a_new_step(folder, running):
         time.sleep(0.005)
 
 
-def test_kills_at_random_moments_change_no_bit():
+def test_kills_hang_ups_and_damage_at_random_moments_change_no_bit():
     # A save after every second step, so that most kills land in one.
     settings, rng = (
         {**SHARDED, "device_count": 2, "steps_per_checkpoint": 2, "train_steps": 10**6},
         random.Random(0),
     )
-    config = text_config_file("killed", **settings)
-    for _ in range(KILLS):
+    config = text_config_file("killed", **settings | {"steps_per_eval": 3, "eval_steps": 1})
+    faults = [signal.SIGKILL] * KILLS + [signal.SIGHUP, signal.SIGINT] * (KILLS // 2)
+    for number in faults[:3] if KILLS == 2 else rng.sample(faults, len(faults)):
         running = process("train", config)
         wait_for_a_new_step("killed", running)
+        # The reader goes first, as `tee` or a terminal does.
+        running.stdout.close()
+        running.stderr.close()
         time.sleep(rng.uniform(0, 0.5))
-        running.kill()
-        running.communicate()
+        running.send_signal(number)
+        if number == signal.SIGKILL:
+            assert running.wait() == -number
+            continue
+        assert running.wait() == 1
+        last = Path(f"killed/checkpoint-{steps_logged('killed'):08d}")
+        assert (last / "checkpoint.json").exists()
+        if steps_logged("killed") > 2:
+            flip_a_bit(next(last.glob("tensors.data-*")))
     last = steps_logged("killed") + 3
     resumed = Estimator(text_config("killed", **settings)).train(max_steps=last)
     unbroken = Estimator(text_config("unbroken", **settings | {"steps_per_checkpoint": 0})).train(
@@ -149,9 +175,9 @@ def test_a_step_that_is_not_finite_changes_nothing(monkeypatch, capsys, opt_name
 
 
 def test_a_run_that_stays_not_finite_stops_with_a_diagnosis(monkeypatch):
-    poison(monkeypatch, range(3, 99))
-    with pytest.raises(RunError, match=r"Step 12.*diverged.*lower lr"):
-        trained(train_steps=50, steps_per_checkpoint=5, model_path="run")
+    poison(monkeypatch, range(4, 99))
+    with pytest.raises(RunError, match=r"Step 13.*diverged.*lower lr.*from run/checkpoint-00000002"):
+        trained(train_steps=50, steps_per_checkpoint=2, keep_checkpoints=1, model_path="run")
     assert all(np.isfinite(x).all() for x in weights_of(Estimator.load("run")).values())
 
 
@@ -200,3 +226,103 @@ def test_another_programs_metrics_are_not_overwritten():
     with pytest.raises(InputError, match="another program's"):
         trained(model_path="theirs")
     assert json.loads(Path("theirs/metrics.jsonl").read_text()) == {"step": 7}
+
+
+def test_a_run_goes_on_without_its_screen(monkeypatch):
+    config = text_config_file("run", eval_steps=0, steps_per_sample=3)
+    reading, writing = os.pipe()
+    os.close(reading)
+    with (
+        open(writing, "w") as out,
+        open(os.dup(writing), "w", buffering=1) as err,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr(sys, "stdout", out)
+        patch.setattr(sys, "stderr", err)
+        with pytest.raises(SystemExit) as ending:
+            main.main(["train", str(config)])
+    assert ending.value.code == 0 and names_in("run") == ["3"]
+
+
+@pytest.mark.parametrize(("only_prints", "done"), [(False, [0, 1]), (True, [])])
+def test_only_a_command_that_does_nothing_but_print_stops_with_its_reader(monkeypatch, only_prints, done):
+    reading, writing = os.pipe()
+    os.close(reading)
+    steps = []
+    with open(writing, "w") as out, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", out)
+        status = main.guarded(lambda: [print(n, flush=True) or steps.append(n) for n in (0, 1)], only_prints)
+    assert (status, steps) == (0, done)
+
+
+def test_a_hang_up_never_cuts_a_save_short_and_nohup_is_respected(monkeypatch):
+    monkeypatch.setattr(runtime, "_owns_process", False)
+    monkeypatch.setattr(signals, "_ECHO_SECONDS", -1)
+    heard = []
+    usual = signal.signal(signal.SIGHUP, lambda *_: heard.append("too soon"))
+    try:
+        with signals.caught() as caught:
+            signal.raise_signal(signal.SIGHUP)
+            signal.raise_signal(signal.SIGHUP)
+        assert caught == [signal.SIGHUP] and not heard
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        with signals.caught() as caught:
+            signal.raise_signal(signal.SIGHUP)
+        assert not caught
+    finally:
+        signal.signal(signal.SIGHUP, usual)
+
+
+def test_a_finished_run_whose_last_checkpoint_is_damaged_makes_it_again(one_device, capsys):
+    config = one_device.copy("run", steps_per_checkpoint=2)
+    flip_a_bit(next(Path("run/checkpoint-00000003").glob("tensors.data-*")))
+    status, out, err = command(capsys, "inspect", "run", "--json")
+    assert (status, json.loads(out)["step"]) == (0, 2) and "00000003/tensors.data" in err
+    status, out, err = command(capsys, "inspect", "run/checkpoint-00000003")
+    assert (status, out) == (2, "") and "is damaged" in err
+    resumed = Estimator(config).train(random_input_fn)
+    assert "Using the checkpoint before it" in capsys.readouterr().err
+    assert names_in("run") == ["2", "3", "3.damaged"]
+    assert_same_bits(resumed, one_device.run())
+
+
+@pytest.mark.parametrize("train_steps", [6, pytest.param(100, marks=pytest.mark.long)])
+def test_a_diverged_run_keeps_its_last_healthy_checkpoint_and_the_advice_works(one_device, train_steps):
+    config = one_device.copy("run").replace(steps_per_checkpoint=2, keep_checkpoints=1)
+    with pytest.raises(RunError, match=r"diverged.*lower lr \(it was 1e\+03\).*from run/checkpoint-00000003"):
+        Estimator(config.replace(lr=1000, train_steps=train_steps)).train(random_input_fn)
+    assert [name for name in names_in("run") if not name.endswith(".diverged")] == ["3"]
+    resumed = Estimator(config).train(random_input_fn, max_steps=4)
+    assert_same_bits(resumed, one_device.run({"train_steps": 4}))
+
+
+def test_a_run_that_was_never_healthy_exits_with_1_and_starts_again_beside_its_old_log(capsys):
+    config = text_config_file("run", eval_steps=0, steps_per_checkpoint=2, train_steps=4)
+    status, _, err = command(capsys, "train", config, "lr=1000")
+    assert status == 1 and "has diverged" in err and "starts again" in err
+    diverged = Path("run/metrics.jsonl").read_text()
+    assert command(capsys, "train", config)[0] == 0 and max(metrics_of("run", "loss")) < 6
+    assert Path("run/metrics.jsonl.old").read_text() == diverged
+
+
+def test_a_run_that_has_lost_its_markers_is_refused_and_left_as_it_is(one_device, capsys):
+    config = one_device.copy("run", steps_per_checkpoint=2)
+    for marker in Path("run").glob("*/checkpoint.json"):
+        marker.unlink()
+    before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+    with pytest.raises(InputError, match=r"00000003/checkpoint\.json: is missing.*model_path"):
+        Estimator(config).train(random_input_fn)
+    assert "checkpoint.json: is missing" in command(capsys, "inspect", "run")[2]
+    assert before == {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+
+
+def test_a_first_save_that_was_killed_before_its_marker_is_not_taken_for_a_lost_one(one_device, monkeypatch):
+    def die(*_):
+        raise KeyboardInterrupt
+
+    expected, estimator = one_device.run(), Estimator(small(model_path="run"))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("gpt_mesh.checkpoint.native.writing._write_marker", die)
+        estimator.train(random_input_fn)
+    assert Path("run/checkpoint-00000003/tensors.index").exists()
+    assert_same_bits(estimator.train(random_input_fn), expected)

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from support import (
     TWO_BY_TWO,
     assert_same_bits,
     assert_same_run,
+    command,
     metrics_of,
     random_ids,
     random_input_fn,
@@ -17,6 +19,8 @@ from support import (
 )
 
 from gpt_mesh import Config, Estimator, Hook, InputError
+from gpt_mesh.documents.inputs import find_inputs
+from gpt_mesh.documents.reading import Tally
 from gpt_mesh.training.trainer import Trainer
 
 
@@ -112,3 +116,45 @@ def test_a_run_lives_in_a_bucket_as_in_a_folder():
     assert_same_bits(
         Estimator.load(bucket), Estimator(text_config("local", **DROPOUT, train_steps=4)).train()
     )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"lr": 0.1}, "lr 0.01 -> 0.1"), ({"seed": 1}, "seed 0 -> 1"), ({"res_dropout": 0.5}, "res_dropout")],
+)
+def test_a_finished_run_refuses_a_setting_that_would_have_changed_it(one_device, capsys, change, message):
+    config = one_device.copy("run")
+    with pytest.raises(InputError, match=f"is finished at step 3.*{message}.*model_path"):
+        Estimator(config.replace(**change)).train(random_input_fn)
+    Estimator(config.replace(keep_checkpoints=9, max_hours=1, device_count=2)).train(random_input_fn)
+    assert "at step 3 already" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("key", ["tokenizer", "init_from"])
+def test_resume_refuses_a_key_that_acts_only_at_the_start(one_device, capsys, key):
+    Path("mine.json").write_text(json.dumps(one_device.copy("run").given))
+    Path("text.txt").write_text("To be or not to be. " * 20)
+    assert (
+        command(capsys, "train-tokenizer", "text.txt", "--vocab-size", 260, "--output-dir", "other")[0] == 0
+    )
+    status, _, err = command(
+        capsys, "train", "mine.json", f"{key}=other", "train_steps=9", "datasets=text.txt"
+    )
+    assert status == 2 and err.startswith(f"error: {key}: run holds a run") and "model_path" in err
+
+
+def test_a_corpus_around_the_runs_folder_stays_the_same_corpus(capsys):
+    Path("text.txt").write_text("To be or not to be. " * 100)
+    config = text_config("runs/a", datasets=".", eval_steps=0)
+    Estimator(config).train().export("exported")
+    for name in ".", "*", "**/*.*":
+        assert [os.path.basename(one.path) for one in find_inputs([name], Tally())] == ["text.txt"]
+    assert find_inputs(["runs/a/metrics.jsonl"], Tally())
+    capsys.readouterr()
+    Estimator(config).train()
+    assert "at step 3 already" in capsys.readouterr().err
+    for name in "inspect", "eval":
+        assert "runs: is a folder of runs. Give one of them: runs/a." in command(capsys, name, "runs")[2]
+    Path("text.txt").write_text("That is the question. " * 100)
+    with pytest.raises(InputError, match=r"is finished at step 3.*other datasets"):
+        Estimator(config).train()

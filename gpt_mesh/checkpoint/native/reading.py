@@ -1,7 +1,6 @@
 """Reading our checkpoints, and finding them in a run's folder. docs/checkpoints.md specifies the format."""
 
 import contextlib
-import dataclasses
 import hashlib
 import json
 import os
@@ -11,13 +10,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from gpt_mesh import files, runtime
+from gpt_mesh.checkpoint.native import bundle_index
 from gpt_mesh.checkpoint.source import DamagedError, Progress, Source, shape_of
 from gpt_mesh.config.reading import read_json_object
 from gpt_mesh.errors import InputError, reason_of
 
 FORMAT, VERSION = "gpt-mesh checkpoint", 2
 MARKER = "checkpoint.json"
+UNFINISHED = (
+    "part-unfinished"  # There during a save. It tells one that was killed from a marker that is lost.
+)
 BUNDLE, FROZEN = "tensors", "frozen"
 # A bundle cannot read slices of float16, so its bits are stored as integers.
 _STORED_AS = {"float32": "float32", "bfloat16": "bfloat16", "float16": "int16"}
@@ -27,18 +32,27 @@ def folder_of(model_path: str, step: int) -> str:
     return files.join(model_path, f"checkpoint-{step:08d}")
 
 
-def checkpoint_folders(model_path: str) -> list[str]:
+def checkpoint_steps(model_path: str) -> list[int]:
     """Complete or not, oldest first."""
-    steps = [
+    return sorted(
         int(name[11:])
         for name in files.list_dir(model_path)
         if re.fullmatch(r"checkpoint-(\d{8}|[1-9]\d{8,9})", name)
-    ]
-    return [folder_of(model_path, step) for step in sorted(steps)]
+    )
+
+
+def checkpoint_folders(model_path: str) -> list[str]:
+    return [folder_of(model_path, step) for step in checkpoint_steps(model_path)]
 
 
 def is_complete(folder: str) -> bool:
     return files.exists(files.join(folder, MARKER))
+
+
+def has_lost_marker(folder: str) -> bool:
+    """Whether a save was finished here, though its marker is gone."""
+    names = files.list_dir(folder)
+    return not {MARKER, UNFINISHED} & {*names} and any(name.startswith(f"{BUNDLE}.") for name in names)
 
 
 def checksum(manifest: dict[str, Any]) -> str:
@@ -119,8 +133,21 @@ class Checkpoint(Source):
             )
         except InputError:
             raise
-        except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
+        except (
+            KeyError,
+            TypeError,
+            AttributeError,
+            ValueError,
+            OverflowError,
+            msgspec.ValidationError,
+        ) as error:
             raise DamagedError(f"{files.join(folder, MARKER)}: is damaged ({error!r}).") from None
+
+    def verify(self) -> None:
+        """Reads every tensor, and raises `DamagedError` unless all match their checksums."""
+        for bundle in BUNDLE, FROZEN:
+            if f"{bundle}.index" in self.manifest["files"]:
+                bundle_index.verify(files.join(self.path, bundle))
 
     def has(self, name: str) -> bool:
         return name in self.manifest["tensors"]
@@ -140,16 +167,17 @@ class Checkpoint(Source):
 
 
 def _progress(stored: dict[str, Any]) -> Progress:
-    progress = Progress(**{field.name: stored[field.name] for field in dataclasses.fields(Progress)})
-    counts = progress.step, progress.position, progress.tokens, progress.steps_at_scale
+    progress = msgspec.convert(stored, Progress)
+    counts = [stored[key] for key in ("step", "position", "tokens", "steps_at_scale")]
+    counts += [progress.best_step or 0, progress.evals_since_best, progress.bad_steps]
+    counts += [step for step, _ in progress.evaluations]
     if (
-        not all(type(count) is int and 0 <= count < 2**62 for count in counts)
+        not all(0 <= count < 2**62 for count in counts)
         or not 0 < progress.loss_scale < 1e30
+        or (progress.best_step is None) != (progress.best_loss is None)
     ):
         raise ValueError("progress")
-    return dataclasses.replace(
-        progress, eval_loss=None if progress.eval_loss is None else float(progress.eval_loss)
-    )
+    return progress
 
 
 def _read_manifest(folder: str) -> dict[str, Any]:

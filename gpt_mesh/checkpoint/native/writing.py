@@ -2,22 +2,25 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import importlib.metadata
 import json
 import math
 import os
 import platform
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from gpt_mesh import files, runtime
 from gpt_mesh.checkpoint import native
+from gpt_mesh.checkpoint.native import local_bundle
+from gpt_mesh.checkpoint.native.local_bundle import Piece
 from gpt_mesh.checkpoint.source import Progress
 from gpt_mesh.config import Config
-from gpt_mesh.errors import InputError, RunError, reason_of
+from gpt_mesh.errors import RunError, reason_of
 from gpt_mesh.mesh.hardware import host_memory
 from gpt_mesh.mesh.programs import Mesh, State
 from gpt_mesh.mesh.shim import tf
@@ -28,8 +31,9 @@ from gpt_mesh.tokenizer import Tokenizer
 PIECE_ELEMENTS = 1 << 23
 # The threads are kept between saves: each new one would leave a buffer of 8 MB in another of malloc's arenas.
 _WRITERS = ThreadPoolExecutor(256, "write")
+_DIRECT_WRITERS = 3
 
-Entries = dict[str, list[tuple[str, str, tf.Tensor]]]
+Entries = dict[str, list[Piece]]
 
 
 class Saver:
@@ -55,8 +59,11 @@ class Saver:
         size = sum(4 * math.prod(variable.sharding.shape) for variable in state.values())
         self._writes_later = is_slow and mesh.devices.processes == 1 and 4 * size < host_memory()
 
-    def save(self, progress: Progress, after: Future | None = None) -> None:
-        """All processes must call it. The checkpoint is complete after `wait`, and not before `after` is."""
+    def save(self, progress: Progress, after: Future | None = None, only_best: bool = False) -> None:
+        """All processes must call it. The checkpoint is complete after `wait`, and not before `after` is.
+
+        `only_best` records that it is saved for its held-out loss alone.
+        """
         self.wait()
         mesh, config = self._mesh, self._config
         folder, progress = native.folder_of(config.model_path, progress.step), dataclasses.replace(progress)
@@ -67,6 +74,7 @@ class Saver:
                 if files.exists(folder):
                     files.remove(folder)  # What a killed run left of this very step.
                 files.make_dirs(folder)
+                files.open_file(files.join(folder, native.UNFINISHED), "wb").close()
         frozen_in, self._frozen_in = self._frozen_in, folder
         if self._frozen and not frozen_in:
             with _together(mesh, folder):
@@ -91,11 +99,21 @@ class Saver:
                     self._tokenizer.save(folder)
                 if after:
                     after.result()
-                _write_marker(folder, self._state, self._frozen, config, progress)
-                prune(config.model_path, config.run.keep_checkpoints)
+                _write_marker(folder, self._state, self._frozen, config, progress, only_best)
+                files.remove(files.join(folder, native.UNFINISHED))
 
         if mesh.devices.is_chief:
             self._pending = self._thread.submit(finish)
+
+    def then(self, action: Callable[[], None]) -> None:
+        """Runs `action` in the background once the last save is complete, and not at all if that fails."""
+        earlier = self._pending or runtime.finished(None)
+
+        def run() -> None:
+            earlier.result()
+            action()
+
+        self._pending = self._thread.submit(run)
 
     def wait(self, only_if_done: bool = False) -> None:
         """Raises whatever went wrong with the last save."""
@@ -104,27 +122,7 @@ class Saver:
             pending.result()
 
 
-def prune(model_path: str, keep: int) -> None:
-    """Removes all but the newest `keep` checkpoints and the one with the lowest held-out loss."""
-    folders = native.checkpoint_folders(model_path)
-    readable = []
-    for folder in filter(native.is_complete, folders):
-        with contextlib.suppress(InputError):
-            readable.append(native.Checkpoint.open(folder))
-    scored = [(c.progress.eval_loss, c.path) for c in readable if c.progress.eval_loss is not None]
-    scored = [pair for pair in scored if math.isfinite(pair[0])]
-    best = min(scored)[1] if scored else None
-    for checkpoint in readable[:-keep] if keep else []:
-        if checkpoint.path != best:
-            # The marker goes first, so that no half of it is ever seen. What a link leads to is not ours.
-            is_link = os.path.islink(checkpoint.path)
-            files.remove(checkpoint.path if is_link else files.join(checkpoint.path, native.MARKER))
-    older = [folder for folder in folders if readable and folder < readable[-1].path]
-    for folder in older:
-        if not native.is_complete(folder) and files.exists(folder):  # A link is gone already.
-            files.remove(folder)
-
-
+@functools.cache
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "tensorflow": tf.__version__}
     for package in "gpt-mesh", "mesh-tensorflow", "tokenizers", "numpy":
@@ -161,26 +159,38 @@ def _entries(state: State, on_host: bool) -> Entries:
         for each, region, value in variable.stored(name, on_host):
             value = tf.bitcast(value, tf.int16) if value.dtype == tf.float16 else value  # See the reader.
             for piece, part in _pieces(region, value):
-                entries[host_of(value)].append((each, native.slice_spec(shape, piece), part))
+                entries[host_of(value)].append(Piece(each, shape, piece, part))
     return entries
 
 
 def _write(entries: Entries, prefix: str) -> None:
-    def write(index: int, host: str, share: list) -> None:
-        names, specs, tensors = zip(*share, strict=True)
-        with tf.device(host):
-            tf.raw_ops.SaveV2(
-                prefix=f"{prefix}-{index}", tensor_names=names, shape_and_slices=specs, tensors=tensors
-            )
-
-    # A large state goes into several files at once, since checksums and copying each keep a core busy.
-    shares = []
-    for host, mine in entries.items():
-        is_large = sum(math.prod(part.shape) for _, _, part in mine) > PIECE_ELEMENTS
-        count = min(len(mine), runtime.cores(), 8) if is_large else 1
-        shares += [(host, mine[i::count]) for i in range(count)]
-    for written in wait([_WRITERS.submit(write, index, *share) for index, share in enumerate(shares)]).done:
+    jobs = [job for host, pieces in entries.items() for job in _jobs(host, pieces, files.is_url(prefix))]
+    for written in wait([_WRITERS.submit(job, f"{prefix}-{index}") for index, job in enumerate(jobs)]).done:
         written.result()
+
+
+def _jobs(host: str, pieces: list[Piece], to_bucket: bool) -> list[Callable[[str], None]]:
+    """Each writes some of a host's pieces to the bundle that it is given."""
+    # A large state goes into several files at once, since checksums and copying each keep a core busy.
+    is_large = sum(math.prod(piece.value.shape) for piece in pieces) > PIECE_ELEMENTS
+    count = min(len(pieces), runtime.cores(), 8) if is_large else 1
+    is_here = tf.DeviceSpec.from_string(host).job == "localhost" and all(
+        p.value.device == host for p in pieces
+    )
+    if is_large and is_here and not to_bucket and all(p.value.dtype == tf.float32 for p in pieces):
+        queue, kinds = deque(pieces), [True] * _DIRECT_WRITERS + [False] * max(1, count - 1)
+        return [functools.partial(local_bundle.write, queue, is_direct=kind) for kind in kinds]
+    return [functools.partial(_write_on_host, host, pieces[index::count]) for index in range(count)]
+
+
+def _write_on_host(host: str, pieces: list[Piece], prefix: str) -> None:
+    with tf.device(host):
+        tf.raw_ops.SaveV2(
+            prefix=prefix,
+            tensor_names=[piece.name for piece in pieces],
+            shape_and_slices=[native.slice_spec(piece.shape, piece.region) for piece in pieces],
+            tensors=[piece.value for piece in pieces],
+        )
 
 
 def _pieces(region: Region, value: tf.Tensor) -> Iterator[tuple[Region, tf.Tensor]]:
@@ -212,9 +222,11 @@ def _merge_parts(folder: str, prefix: str, bundle: str) -> None:
         )
 
 
-def _write_marker(folder: str, state: State, frozen: State, config: Config, progress: Progress) -> None:
+def _write_marker(
+    folder: str, state: State, frozen: State, config: Config, progress: Progress, only_best: bool
+) -> None:
     stored: dict[str, dict[str, Any]] = {}
-    for name in files.list_dir(folder):
+    for name in sorted({*files.list_dir(folder)} - {native.UNFINISHED}):
         path = files.join(folder, name)
         files.sync(path)
         stored[name] = {"bytes": files.size(path)}
@@ -231,6 +243,8 @@ def _write_marker(folder: str, state: State, frozen: State, config: Config, prog
         "files": stored,
         "tensors": {name: list(shape) for name, shape in stored_shapes({**frozen, **state}).items()},
     }
+    if only_best:
+        manifest["only_best"] = True
     if frozen:
         manifest[native.FROZEN] = {
             each: variable.sharding.dtype.name

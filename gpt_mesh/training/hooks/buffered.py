@@ -24,8 +24,13 @@ class Buffered(Observer):
 
     def after_step(self, metrics: dict[str, Any]) -> None:
         self._waiting.append((time.time(), metrics))
-        if self._writer.is_due or (self._every and metrics["step"] % self._every == 0):
+        may_save = "eval_loss" in metrics or (self._every and metrics["step"] % self._every == 0)
+        if self._writer.is_due or may_save:
             self._flush()
+
+    def recall(self, steps: list[dict[str, Any]]) -> None:
+        """Adds the metrics of steps from before this run resumed to the next write."""
+        self._waiting += [(time.time(), metrics) for metrics in steps]
 
     def end(self) -> None:
         self._flush()

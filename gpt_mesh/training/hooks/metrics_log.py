@@ -1,7 +1,6 @@
 """metrics.jsonl: one line for each step, each step once."""
 
 import json
-import math
 import os
 from concurrent.futures import Future
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from gpt_mesh import files
 from gpt_mesh.errors import RunError
 from gpt_mesh.hook import Observer
+from gpt_mesh.training import history
 from gpt_mesh.training.hooks.writer import Writer
 
 NAME = "metrics.jsonl"
@@ -26,10 +26,7 @@ class MetricsLog(Observer):
         self._waiting: list[bytes] = []
         self._writer = Writer(self._path, seconds=0)
         if files.exists(self._path):
-            content = files.read_bytes(self._path)
-            kept = b"".join(line for line in content.splitlines(keepends=True) if _step_of(line) <= step)
-            if kept != content:
-                files.write_bytes(self._path, kept)
+            history.drop_after(self._path, step)
 
     def after_step(self, metrics: dict[str, Any]) -> None:
         self._waiting.append(json_line(metrics).encode() + b"\n")
@@ -56,10 +53,3 @@ class MetricsLog(Observer):
                 f"{self._path}: could not be written ({error.strerror or error}). Saved checkpoints are intact: "
                 "free some space and run the same command again."
             ) from None
-
-
-def _step_of(line: bytes) -> float:
-    try:
-        return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
-    except (ValueError, KeyError, TypeError):
-        return math.inf
