@@ -214,7 +214,8 @@ def test_a_model_tuned_on_conversations_chats_here_and_in_transformers(llama, ca
         capsys, "sample", "run", "--prompt", "<|end|>", "--prompt", "</s>", "--prompts", path, *flags
     )
     assert [json.loads(line)["text"] for line in out.splitlines()][2:] == ["sat", "hat"]
-    (line,) = error.splitlines()
+    which, line = error.splitlines()
+    assert "run/checkpoint-00000080" in which
     assert "--chat" in line and "parse_special_tokens" in line
     Estimator.load("run").export("out")
     model = transformers.AutoModelForCausalLM.from_pretrained("out")

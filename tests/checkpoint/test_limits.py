@@ -12,7 +12,7 @@ from support import ROOT, SMALL
 
 from gpt_mesh import InputError, files
 from gpt_mesh.checkpoint import lookup, native
-from gpt_mesh.checkpoint.native.writing import prune
+from gpt_mesh.checkpoint.native.retention import Retention
 from gpt_mesh.config import limits
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.training.hooks.metrics_log import MetricsLog
@@ -86,7 +86,7 @@ def test_a_checkpoint_made_of_links_opens_as_in_a_download_cache(manifest):
 def test_pruning_leaves_a_checkpoint_that_a_run_only_links_to(manifest):
     shutil.copytree("theirs", "run/checkpoint-00000003")
     Path("run/checkpoint-00000002").symlink_to("../theirs")
-    prune("run", keep=1)
+    Retention("run", keep=1).prune(best_step=None)
     assert os.listdir("run") == ["checkpoint-00000003"]
     assert lookup.open_model("theirs").progress.step == 2
 

@@ -14,13 +14,14 @@ from gpt_mesh.training.lock import locked
 _EVENTS = r"events\.out\.tfevents\.[^/]+"
 # Paths inside model_path that can only be a run's: ours, and gpt-neo's.
 _OURS = (
-    r"checkpoint-\d{8,10}(\.damaged\d*)?/"
+    r"checkpoint-\d{8,10}(\.(damaged|diverged)\d*)?/"
     r"(checkpoint\.json|tokenizer(_config)?\.json|(tensors|frozen|part)[.-][^/]+)"
 )
 _THEIRS = r"model\.ckpt-\d+(\.index|\.meta|\.data-\d+-of-\d+)"
 # Other programs use these names too, so they count only beside a run of that kind.
 _BESIDE_OURS = (
-    rf"metrics\.jsonl|run\.json|loss\.svg|wandb_id|{_EVENTS}|plugins/profile/[^/]+/[^/]+\.xplane\.pb"
+    rf"metrics\.jsonl(\.old\d*)?|run\.json|loss\.svg|wandb_id|{_EVENTS}|"
+    r"plugins/profile/[^/]+/[^/]+\.xplane\.pb"
 )
 _BESIDE_THEIRS = rf"checkpoint|graph\.pbtxt|((eval|eval_\w+|config)/)?{_EVENTS}"
 _SEARCHED = re.compile(r"checkpoint-[^/]+|plugins(/profile(/[^/]+)?)?|eval(_\w+)?|config")

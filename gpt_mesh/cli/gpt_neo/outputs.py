@@ -27,11 +27,15 @@ class Outputs(Observer):
         if self._config.given.get("eval_steps") and not self._inputs.corpus.has_held_out:
             note("eval_steps: there is no held-out data to evaluate on. Give the dataset an eval_path.")
         self._estimator.train(hooks=[self])
+        if session_of(self._estimator).is_out_of_time:
+            raise SystemExit(1)  # Status 0 would say that the run is done.
 
     def after_step(self, metrics: dict[str, Any]) -> None:
         run, self._step = self._config.run, metrics["step"]
         self._write_evaluations()
-        is_saved = self._step == run.train_steps or self._step % (run.steps_per_checkpoint or math.inf) == 0
+        is_saved = (
+            self._step == self._inputs.train_steps or self._step % (run.steps_per_checkpoint or math.inf) == 0
+        )
         if is_saved and self._config.predicting.predict_steps:
             self.predict()
 
