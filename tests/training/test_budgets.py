@@ -2,12 +2,14 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hosts import finish, private_network
 from support import command, metrics_of, random_input_fn, small, text_config, text_config_file
 
 from gpt_mesh import Config, Estimator, InputError
+from gpt_mesh.estimator import session_of
 from gpt_mesh.inputs import Inputs
 from gpt_mesh.training import clock
 from gpt_mesh.training.hooks import deadline
@@ -100,6 +102,16 @@ def test_max_hours_counts_from_the_commands_start_and_the_same_command_goes_on(m
     assert Path("run/checkpoint-00000003/checkpoint.json").exists()
     status, _, err = command(capsys, "train", config)
     assert status == 0 and "Stopped" not in err and list(metrics_of("run", "step")) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(("step", "is_near"), [(8, False), (9, True)])
+def test_max_hours_leaves_time_for_an_evaluation_that_it_has_yet_to_see(one_device, step, is_near):
+    trained = session_of(one_device.run())
+    config = trained.config.replace(max_hours=1, steps_per_eval=10, eval_steps=200)
+    hook = deadline.Deadline(SimpleNamespace(config=config, model=trained.model, state={}), clock.start(), 1)
+    for done in step - 1, step:  # A step takes a minute, so 200 batches would take over an hour.
+        hook.after_step({"step": done, "tokens_per_second": 64 / 60})
+    assert hook.is_near == is_near
 
 
 @pytest.mark.long

@@ -8,7 +8,7 @@ from gpt_mesh.session import Session
 
 _SLOW_BYTES_PER_SECOND = 50e6  # Of a disk or a bucket. A save in the background shows no time to go by.
 _EXIT_SECONDS = 3.0
-_SPARE_FRACTION, _MOST_SPARE_SECONDS = 0.02, 300.0  # For what has not been timed yet, such as an evaluation.
+_SPARE_FRACTION, _MOST_SPARE_SECONDS = 0.02, 300.0  # For what has not been timed, such as compiling.
 
 
 class Deadline(Observer):
@@ -24,6 +24,10 @@ class Deadline(Observer):
         # After a request to stop, a queued call still runs, and other processes hear of it through one more.
         calls = mesh.has_queue + (mesh.devices.processes > 1)
         self._late_tokens = calls * steps_per_call * config.batch_size * config.model.n_ctx
+        self._ahead, self._eval_interval = (calls + 1) * steps_per_call, config.run.eval_interval
+        # Until an evaluation has been timed, each of its tokens counts as half of one in training.
+        rows = config.run.eval_steps * (config.run.eval_batch_size or min(config.batch_size, 16))
+        self._eval_tokens = rows * config.model.n_ctx // 2 if self._eval_interval else 0
         self._untimed_steps = steps_per_call  # Those of the first call include compiling.
         self._last_at = self._longest = 0.0
 
@@ -34,6 +38,10 @@ class Deadline(Observer):
         else:
             # The next step may be as slow as the slowest so far, with its evaluation, save and sample.
             self._longest = max(self._longest, now - self._last_at)
-            needed = self._longest + self._late_tokens / metrics["tokens_per_second"]
+            if "eval_loss" in metrics:
+                self._eval_tokens = 0
+            evaluates = self._eval_tokens and 0 < -metrics["step"] % self._eval_interval <= self._ahead
+            tokens = self._late_tokens + (self._eval_tokens if evaluates else 0)
+            needed = self._longest + tokens / metrics["tokens_per_second"]
         self._last_at = now
         self.is_near |= now + needed >= self._latest
