@@ -13,6 +13,21 @@ ACTIVATIONS = {
 }
 
 
+def ngram_rows(ids, documents, order, size):
+    """The hash that docs/checkpoints.md gives, in Python's integers."""
+
+    def row(text, parts, at):
+        state = 0
+        for i in range(at, at - order, -1):
+            state = (state + (text[i] if i >= 0 and parts[i] == parts[at] else -1) * 0x9E3779B9) % 2**32
+            for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+                state = (state ^ state >> shift) * factor % 2**32
+        return (state - (state >> 31 << 32)) % size
+
+    pairs = zip(ids.tolist(), documents.tolist(), strict=True)
+    return torch.tensor([[row(text, parts, at) for at in range(len(text))] for text, parts in pairs])
+
+
 class Reference:
     def __init__(self, config, weights):
         self.config, self.neo = config, config.architecture == "gpt_neo"
@@ -145,6 +160,8 @@ class Reference:
             x = x + weights["position_embedding"][positions]
         if documents is None:
             documents = (ids == (-1 if eos_id is None else eos_id)).cumsum(1)
+        for order, size in enumerate(config.ngram_embeddings or (), 2):
+            x = x + weights[f"{order}gram_embedding"][ngram_rows(ids, documents, order, size)]
         for index in range(config.n_layer):
             x = self.block(x, index, documents)
         if not (self.neo and config.no_weight_tie):

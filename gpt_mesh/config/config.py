@@ -19,6 +19,7 @@ from gpt_mesh.config.reading import find_config, read_json_object, unknown_key
 from gpt_mesh.config.run import LENGTHS, DataSettings, RunSettings
 from gpt_mesh.config.tuning import TuningSettings
 from gpt_mesh.config.watching import WatchSettings
+from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
 
 GROUPS: dict[str, Any] = {
@@ -95,6 +96,9 @@ class Config(Mapping[str, Any]):
             if any(key.partition(".")[0] in str(error) for key in overrides):
                 raise
             raise InputError(f"{path}: {error}") from None
+        if dropped := [key for key in overrides if key in legacy.DERIVED]:
+            fix = " The batch is train_batch_size." * ("batch_size" in dropped)
+            note(f"{', '.join(dropped)}: no effect, as in gpt-neo.{fix}")
         return mark(config, typed=overrides, chosen=config.given if values.get("init_from") else ())
 
     def replace(self, /, **overrides: Any) -> "Config":

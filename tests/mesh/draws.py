@@ -37,7 +37,7 @@ MODELS = [
         "attention_types": ["global", "local"],
         "local_attention_radius": 5,
     },
-    {"n_layer": 3, "architecture": "llama", "n_kv_head": 2},
+    {"n_layer": 3, "architecture": "llama", "n_kv_head": 2, "ngram_embeddings": [31, 64]},
     {"n_layer": 2, "moe_layers": [0, 1], "moe_params": {"moe_num_experts": 4, "moe_loss_coef": 0.5}},
 ]
 TUNINGS = [{}, {"lora_rank": 2}, {}, {"freeze": "token_embedding,layer_0/attention"}, {}]

@@ -68,7 +68,7 @@ def test_attention_can_be_kept_within_documents(monkeypatch):
     monkeypatch.setattr("gpt_mesh.ops.attention.linear._CHUNK", 3)
     ids = random_ids(4, 17)
     ids[0, 5] = ids[1, 0] = ids[1, 9] = ids[1, 10] = ids[2, 6] = 256
-    assert_same_step(*with_reference(**LINEAR, mask_documents=True), ids)
+    assert_same_step(*with_reference(**LINEAR, mask_documents=True, ngram_embeddings=[31, 64]), ids)
 
 
 def test_micro_batches_with_unequal_counts_give_the_gradient_of_one_batch():

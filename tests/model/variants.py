@@ -11,7 +11,13 @@ EXPERTS = {"moe_layers": [1], "moe_params": {"moe_num_experts": 4, "moe_loss_coe
 LINEAR = {"attention_types": ["linear", "global"]}
 VARIANTS = {
     "gpt2": {},
-    "llama": {"architecture": "llama", "n_kv_head": 2, "no_weight_tie": True, "qk_norm": True},
+    "llama": {
+        "architecture": "llama",
+        "n_kv_head": 2,
+        "no_weight_tie": True,
+        "qk_norm": True,
+        "ngram_embeddings": [31, 64],
+    },
     "local_and_memory_keys": {
         "attention_types": ["global", "local"],
         "local_attention_radius": 5,

@@ -44,7 +44,7 @@ def test_tensorboard_and_the_plot_show_each_step_once_after_a_run_died_and_resum
 
 
 def test_a_long_run_in_a_bucket_is_drawn_small_with_its_held_out_loss_and_without_its_nans():
-    plot = LossPlot("ram://watched", 0, 0)
+    plot = LossPlot("ram://watched", 0)
     for step in range(1, 20_001):
         held_out = {"eval_loss": 3.0} if step % 5000 == 0 else {}
         plot.after_step({"step": step, "loss": np.nan if step == 7 else 2 + 100 / step, **held_out})

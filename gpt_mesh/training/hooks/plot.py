@@ -1,13 +1,10 @@
 """loss.svg: the run's training and held-out loss."""
 
-import contextlib
-import json
 import math
 from typing import Any
 
 from gpt_mesh import files
 from gpt_mesh.training.chart import LEFT, MOST_POINTS, Chart, Point
-from gpt_mesh.training.hooks import metrics_log
 from gpt_mesh.training.hooks.buffered import Buffered
 
 NAME = "loss.svg"
@@ -37,26 +34,16 @@ class Curve:
 
 
 class LossPlot(Buffered):
-    def __init__(self, folder: str, step: int, steps_per_checkpoint: int) -> None:
+    def __init__(self, folder: str, steps_per_checkpoint: int) -> None:
         super().__init__(files.join(folder, NAME), steps_per_checkpoint)
         self._curves = {"loss": Curve(), "eval_loss": Curve()}
-        self._log, self._unread = files.join(folder, metrics_log.NAME), step
 
     def write(self, steps: list[tuple[float, dict[str, Any]]]) -> None:
-        if self._unread and files.exists(self._log):
-            for line in files.read_bytes(self._log).splitlines():
-                with contextlib.suppress(ValueError, KeyError, TypeError):
-                    if (metrics := json.loads(line))["step"] <= self._unread:
-                        self._add(metrics)
-        self._unread = 0
         for _, metrics in steps:
-            self._add(metrics)
+            for key, curve in self._curves.items():
+                curve.add(metrics["step"], metrics.get(key))
         if training := self._curves["loss"].points():
             files.write_bytes(self.path, _drawing(training, self._curves["eval_loss"].points()).encode())
-
-    def _add(self, metrics: dict[str, Any]) -> None:
-        for key, curve in self._curves.items():
-            curve.add(metrics["step"], metrics.get(key))
 
 
 def _drawing(training: list[Point], held_out: list[Point]) -> str:

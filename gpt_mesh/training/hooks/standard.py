@@ -44,7 +44,7 @@ def hooks_of(
 def _watchers(session: Session, last_step: int) -> list[Hook]:
     config, step = session.config, session.step
     folder, every = config.model_path, config.run.steps_per_checkpoint
-    plot = LossPlot(folder, 0, every)
+    plot = LossPlot(folder, every)
     plot.recall(history.outline(files.join(folder, metrics_log.NAME), session.progress))
     hooks: list[Hook] = [
         Display(step, last_step),
