@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,16 +11,18 @@ import numpy as np
 
 from gpt_mesh import runtime
 from gpt_mesh.config.layout import Layout
-from gpt_mesh.mesh import jit, probe
+from gpt_mesh.mesh import jit, probe, traces
 from gpt_mesh.mesh.collectives import RuntimeCollectives, XlaCollectives
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import Gpu, JitMode
-from gpt_mesh.mesh.shim import abort_collectives, repeatable_names, tf, xla_ops
+from gpt_mesh.mesh.shim import abort_collectives, repeatable_names, tf, without_stack_traces, xla_ops
 from gpt_mesh.mesh.variables import ShardedVariable, Sharding
 
 # (device, the device's slices by name, its inputs) -> its outputs
 Function = Callable[[Device, Mapping[str, Any], Any], Any]
 State = Mapping[str, ShardedVariable]
+
+MOST_PROGRAMS = 48
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ class Mesh:
     def __init__(self, devices: Devices, layout: Layout) -> None:
         self.devices, self.layout = devices, layout
         self.local = list(devices.names)
+        if devices.kind == "CPU" and devices.processes == 1:
+            traces.release_kernels()
         self._threads = ThreadPoolExecutor(len(self.local), "device")
         # One thread launches queued calls, and another awaits them.
         self._launching, self._reading = ThreadPoolExecutor(1, "launch"), ThreadPoolExecutor(1, "read")
@@ -106,6 +110,17 @@ class Mesh:
         return ShardedVariable(
             sharding, {number: self._zeros(number, sharding.slice_spec) for number in self.local}
         )
+
+    def unset_variable(self, sharding: Sharding) -> ShardedVariable:
+        """A new variable that must be filled before it is read. On a CPU it takes no memory until then."""
+        if self.devices.kind != "CPU":
+            return self.variable(sharding)
+        slices = {}
+        for number, name in self.devices.names.items():
+            with tf.device(name):
+                untouched = tf.raw_ops.Empty(shape=sharding.slice_shape, dtype=sharding.dtype)
+                slices[number] = tf.Variable(untouched, trainable=False)
+        return ShardedVariable(sharding, slices)
 
     def program(self, function: Function, state: State, layout: Layout | None = None) -> "Program":
         """`layout` may leave out rules for dimensions that `state` does not have."""
@@ -229,10 +244,24 @@ class Program:
                 return self._function(replace(device, collectives=collectives), slices, inputs)
 
         recorded.__qualname__ = getattr(self._function, "__qualname__", type(self._function).__name__)
-        with runtime.paused_collector():
+        with runtime.paused_collector(), without_stack_traces():
             launch = self._mesh.launcher(recorded, self._state, self._layout, signature)
             self._mesh.verify_collectives(uses, self._layout)
         return launch
+
+
+class Programs:
+    """A program for each purpose and shape of inputs. Only the latest are kept, since each holds megabytes."""
+
+    def __init__(self) -> None:
+        self._programs: dict[Hashable, Program] = {}
+
+    def run(self, purpose: Hashable, inputs: Sequence[Any], make: Callable[[], Program]) -> list[Any]:
+        key = purpose, tuple(tuple(x.shape) for x in tf.nest.flatten(inputs[0]))
+        program = self._programs[key] = self._programs.pop(key) if key in self._programs else make()
+        if len(self._programs) > MOST_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        return program(inputs)
 
 
 def signature_of(inputs: Any) -> Any:

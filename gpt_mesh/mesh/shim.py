@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import types
 import zlib
@@ -16,6 +17,7 @@ import tensorflow as tf  # noqa: E402
 import tensorflow.compat.v1 as tf1  # noqa: E402
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla_ops  # noqa: E402
 from tensorflow.compiler.xla import xla_data_pb2  # noqa: E402
+from tensorflow.core.framework import tensor_pb2  # noqa: E402
 from tensorflow.python.client import device_lib  # noqa: E402
 from tensorflow.python.eager import context  # noqa: E402
 from tensorflow.python.framework import ops as private_ops  # noqa: E402
@@ -96,6 +98,47 @@ def repeatable_names(program: str) -> Iterator[None]:
         yield
     finally:
         private_ops.uid = usual
+
+
+@contextlib.contextmanager
+def without_stack_traces() -> Iterator[None]:
+    """Ops that are made inside do not record their Python stack, which XLA copies and never frees."""
+    usual = private_ops._create_c_op
+    private_ops._create_c_op = functools.partial(usual, extract_traceback=False)
+    try:
+        yield
+    finally:
+        private_ops._create_c_op = usual
+
+
+# TensorFlow's `Hash64` of the mangled name of the C++ type `DeviceCompiler<LocalExecutable, LocalClient>`.
+_COMPILER_TYPE = 0x6B406BD7CBE180FF
+
+
+def drop_compiled_kernels(devices: Iterable[str]) -> int:
+    """Frees what XLA has compiled for CPU devices, and returns how many had any. Nothing may be running on them.
+
+    TensorFlow never evicts from that cache. It is a resource, though, which the next kernel makes again.
+    """
+    dropped = 0
+    for device in devices:
+        with contextlib.suppress(tf.errors.OpError), tf.device(device):
+            handle, full_name = (
+                tensor_pb2.TensorProto(dtype=tf.resource.as_datatype_enum),
+                tf.zeros([]).device,
+            )
+            handle.resource_handle_val.add(
+                device=full_name, container="localhost", name="xla_device_compiler", hash_code=_COMPILER_TYPE
+            )
+            resource = tf.io.parse_tensor(handle.SerializeToString(), tf.resource)
+            tf.raw_ops.DestroyResourceOp(resource=resource, ignore_lookup_error=False)
+            dropped += 1
+    return dropped
+
+
+def drop_eager_kernels() -> None:
+    """TensorFlow keeps one for each shape of variable that it has ever made."""
+    context.context().clear_kernel_cache()
 
 
 def widening_matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
