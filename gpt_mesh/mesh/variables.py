@@ -1,15 +1,21 @@
 """Tensors that are stored as one slice per device."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from gpt_mesh.config.layout import Axes, Layout
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.shim import tf
 
 Region = tuple[slice, ...]
+# Takes a stored tensor's name, its shape and a region of it.
+Read = Callable[[str, tuple[int, ...], Region], Any]
+
+_BLOCK_ELEMENTS = 1 << 19
 
 
 def names_in(name: str, layers: tuple[str, ...]) -> list[str]:
@@ -108,32 +114,30 @@ class ShardedVariable:
 
     def load(self, read: Callable[[Region], Any]) -> None:
         """Fills each slice from `read`, which is never asked for more than a slice."""
+        self._fill(lambda region: [read(region)], self.sharding.slice_shape)
+
+    def restore(self, name: str, read: Read) -> None:
+        """Like `load`, from tensors that are stored one for each layer."""
+        names, layer = names_in(name, self.sharding.layers), self.sharding.layer
+        if self.sharding.layers:
+            self._fill(
+                lambda region: (read(each, layer.shape, region[1:]) for each in names[region[0]]),
+                layer.slice_shape,
+            )
+        else:
+            self.load(lambda region: read(name, layer.shape, region))
+
+    def _fill(self, parts_of: Callable[[Region], Iterable[Any]], part_shape: list[int]) -> None:
         last: tuple[Region, tf.Tensor] | None = None
         for device in sorted(
             self.slices, key=lambda device: [span.start for span in self.sharding.region(device)]
         ):
             region, variable = self.sharding.region(device), self.slices[device]
-            sizes = [span.stop - span.start for span in region]
-            if not all(sizes):
-                continue
-            with tf.device(host_of(variable)):
-                if last is None or last[0] != region:
-                    value = tf.cast(read(region), variable.dtype)
-                    padding = [(0, full - size) for full, size in zip(variable.shape, sizes, strict=True)]
-                    last = region, tf.pad(value, padding) if sizes != variable.shape.as_list() else value
+            if last is None or last[0] != region:
+                parts = parts_of(region) if all(span.stop > span.start for span in region) else []
+                with tf.device(host_of(variable)):
+                    last = region, _assembled(parts, part_shape, self.sharding.slice_spec)
             variable.assign(last[1])
-
-    def restore(self, name: str, read: Callable[[str, tuple[int, ...], Region], Any]) -> None:
-        """Like `load`, from tensors that are stored one for each layer. `read` takes a name, a shape and a region."""
-        names, shape = names_in(name, self.sharding.layers), self.sharding.layer.shape
-        if self.sharding.layers:
-            self.load(
-                lambda region: tf.stack(
-                    [tf.cast(read(each, shape, region[1:]), self.sharding.dtype) for each in names[region[0]]]
-                )
-            )
-        else:
-            self.load(lambda region: read(name, shape, region))
 
     def stored(self, name: str, on_host: bool = False) -> Iterator[tuple[str, Region, tf.Tensor]]:
         """Like `owned`, with a stack taken apart into its layers' tensors. Each comes with its name."""
@@ -158,6 +162,27 @@ class ShardedVariable:
                     if sizes != variable.shape.as_list():
                         value = tf.slice(value, [0] * len(sizes), sizes)
                 yield region, value
+
+
+def _assembled(parts: Iterable[Any], part_shape: list[int], spec: tf.TensorSpec) -> tf.Tensor:
+    """One tensor of `parts`, each padded with zeros to `part_shape`.
+
+    It is written in place, a block at a time: converting a whole part would copy it twice, and TensorFlow keeps
+    the memory of such copies.
+    """
+    rows, *inner = [1] * (2 - len(part_shape)) + part_shape
+    size = math.prod(inner)
+    step = max(1, _BLOCK_ELEMENTS // size)
+    result = tf.raw_ops.Empty(shape=[spec.shape.num_elements() // size, size], dtype=spec.dtype, init=True)
+    for number, part in enumerate(parts):
+        part = np.atleast_2d(part)
+        for start in range(0, len(part), step):
+            given = part[start : start + step]
+            block = np.zeros([len(given), *inner], spec.dtype.as_numpy_dtype)
+            block[tuple(map(slice, given.shape))] = given
+            index = np.arange(len(given), dtype=np.int32) + np.int32(number * rows + start)
+            result = tf.raw_ops.InplaceUpdate(x=result, i=index, v=block.reshape(-1, size))
+    return tf.reshape(result, spec.shape)
 
 
 def stored_shapes(state: Mapping[str, ShardedVariable]) -> dict[str, tuple[int, ...]]:

@@ -1,5 +1,6 @@
 """A model whose weights are on a mesh."""
 
+import gc
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,10 +14,14 @@ from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import always_fused
 from gpt_mesh.mesh.programs import Mesh
 from gpt_mesh.mesh.shim import tf
+from gpt_mesh.mesh.variables import Read, Region
 from gpt_mesh.model import parameters_of
 from gpt_mesh.ops import random
+from gpt_mesh.placement.served import Served, served
 from gpt_mesh.placement.storage import Storage
 from gpt_mesh.placement.weights import DeviceWeights
+
+_LARGE = 1 << 24  # Parameters.
 
 
 class PlacedModel:
@@ -27,16 +32,49 @@ class PlacedModel:
         storage: Storage,
         precision: str,
         parameters: Mapping[str, ops.Parameter] | None = None,
+        served_from: tf.DType | None = None,
     ) -> None:
-        """The weights start as zeros. Pass `parameters` if a graph of the model has been built already."""
+        """The weights must then be restored or initialized. Pass `parameters` if a graph has been built already.
+
+        `served_from` is the type of a stored model that will not train here. Its large matrices are then held as the
+        forward pass reads them, so that it needs no second copy.
+        """
         self.settings, self.mesh, self.storage, self.dtype = settings, mesh, storage, tf.as_dtype(precision)
+        self._served = (
+            Served()
+            if served_from is None
+            else served(settings, storage, mesh.devices, self.dtype, served_from)
+        )
+        self.is_rounded = (
+            bool(self._served.dtypes) and served_from != self.dtype
+        )  # It lacks bits that are stored.
         self.parameters = parameters or parameters_of(settings, self.graph())
-        self.weights = {name: mesh.variable(self.storage.weights(p)) for name, p in self.parameters.items()}
+        if sum(math.prod(p.shape) for p in self.parameters.values()) >= _LARGE:
+            gc.collect()  # The weights of a model that was dropped live on in its graphs' cycles.
+        self.weights = {name: mesh.unset_variable(storage.weights(p)) for name, p in self.parameters.items()}
         # By the name that each tensor has in a checkpoint, the parameter or the stack that holds it.
         self.stored = {name: p for p in self.parameters.values() for name in p.names}
 
     def graph(self) -> ops.Graph:
-        return self.storage.graph(self.settings.vocab_size)
+        graph = self.storage.graph(self.settings.vocab_size)
+        graph.transposed, graph.dtypes = self._served
+        return graph
+
+    def oriented(self, read: Read) -> Read:
+        """`read` for this model's variables, of which some may be transposed."""
+
+        def read_as_held(name: str, shape: tuple[int, ...], region: Region) -> Any:
+            if not (cut := self._turn(name)):
+                return read(name, shape, region)
+            value = read(name, shape[cut:] + shape[:cut], region[cut:] + region[:cut])
+            return np.moveaxis(np.asarray(value), range(-cut, 0), range(cut))
+
+        return read_as_held
+
+    def _turn(self, name: str) -> int:
+        """How many of the dimensions that end a stored tensor come first in its variable."""
+        parameter = self.stored.get(name)
+        return parameter.row_dims if parameter and parameter.name in self._served.transposed else 0
 
     def reader(self, device: Device, slices: Mapping[str, Any]) -> DeviceWeights:
         return DeviceWeights(device, self.storage, slices)
@@ -84,6 +122,10 @@ class PlacedModel:
 
     def whole(self, name: str) -> np.ndarray:
         """One of the `stored` tensors in this process's memory. With several processes, all must call it."""
+        cut = self._turn(name)
+        return np.moveaxis(self._whole_as_held(name), range(cut), range(-cut, 0))
+
+    def _whole_as_held(self, name: str) -> np.ndarray:
         parameter = self.stored[name]
         variable = self.weights[parameter.name]
         sharding, stages = variable.sharding.layer, variable.sharding.axes[0] if parameter.layers else ()
