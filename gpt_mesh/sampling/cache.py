@@ -1,5 +1,10 @@
 """The key-value cache, as the model sees it."""
 
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import JitMode, current_gpu, current_mode
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.mesh.spmd import Slice
@@ -35,6 +40,38 @@ class FedCache:
             for name, new in (("keys", k), ("values", v))
         )
         return keys, values
+
+
+def fill(device: Device, slices: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, tf.Tensor]:
+    """A program that moves the keys and values of `packed` prompts to each sample's own row of a cache.
+
+    `sources` [rows, length] counts through the packed tokens, and is -1 for none of them. Without a `cache` it
+    makes one, with any token in those places. Only a CPU can add to one, which it does in place.
+    """
+    sources, cache = inputs["sources"], {}
+    if "cache" in inputs:
+        targets = tf.cast(tf.where(tf.reshape(sources, [-1]) >= 0)[:, 0], tf.int32)
+        tokens = tf.gather(tf.reshape(sources, [-1]), targets)
+    for name, packed in inputs["packed"].items():
+        features = packed.shape[-1]
+        flat = tf.reshape(packed, [-1, features])
+        if "cache" not in inputs:
+            new = tf.gather(flat, _vectors(packed.shape, tf.maximum(sources, 0)[:, None]))
+            cache[name] = tf.reshape(new, [*packed.shape[:-4], *new.shape[-4:]])
+            continue
+        buffer = inputs["cache"][name]
+        new = tf.gather(flat, tf.reshape(_vectors(packed.shape, tokens[None, None]), [-1]))
+        index = tf.reshape(_vectors(buffer.shape, targets[None, None]), [-1])
+        written = tf.raw_ops.InplaceUpdate(x=tf.reshape(buffer, [-1, features]), i=index, v=new)
+        cache[name] = tf.reshape(written, buffer.shape)
+    return cache
+
+
+def _vectors(shape: tf.TensorShape, tokens: tf.Tensor) -> tf.Tensor:
+    """Where the vectors of `tokens` [a, 1, b] lie in a flattened buffer or stack, as [layers, a, heads, b]."""
+    *stack, rows, heads, length, _ = shape
+    layers = tf.range(math.prod(stack))[:, None, None, None]
+    return ((layers * rows + tokens // length) * heads + tf.range(heads)[:, None]) * length + tokens % length
 
 
 class _Write(Operation):

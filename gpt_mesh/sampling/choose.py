@@ -2,12 +2,11 @@
 
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpt_mesh.mesh.jit import always_fused
+from gpt_mesh.mesh.jit import JitMode, always_fused, compiled, current_mode
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.ops import random
 from gpt_mesh.sampling.options import SamplingOptions
@@ -18,78 +17,44 @@ _ENTMAX_ALPHA = 1.3  # gpt-neo's
 
 
 class Numbers(NamedTuple):
-    """The options that are fed to the program, so that new values need no new one. They travel as one vector."""
+    """The options are fed to the program as one vector, so that no value needs another program."""
 
     temperature: Any
     top_p: Any
     repetition_penalty: Any
-    top_k: Any  # Only `FedRule` reads this; 0 is no limit.
+    top_k: Any  # 0 is no limit.
+    entmax: Any = 0.0
 
     @classmethod
     def of(cls, options: SamplingOptions) -> "Numbers":
-        return cls(options.temperature, options.top_p or 1.0, options.repetition_penalty, 0)
+        top_p = 1.0 if options.top_p is None else options.top_p
+        top_k = min(options.top_k or 0, _PRIME)
+        return cls(options.temperature, top_p, options.repetition_penalty, top_k, float(options.entmax))
 
 
-@dataclass(frozen=True)
-class Rule:
-    """The options that change the program. The rest are fed as `Numbers`."""
+def choose(
+    numbers: tf.Tensor, logits: tf.Tensor, seen: tf.Tensor, keys: tf.Tensor, positions: tf.Tensor
+) -> tf.Tensor:
+    """`logits` and `seen` are [rows, tokens]. A row's draw depends on its key and its position alone."""
+    fed, logits = Numbers(*tf.unstack(numbers)), tf.cast(logits, tf.float32)
+    logits = _only_if(_penalizes(fed), lambda x: _penalized(x, seen, fed.repetition_penalty), logits)
 
-    greedy: bool
-    top_k: int | None
-    top_p: bool
-    entmax: bool
-    penalizes: bool
-
-    @classmethod
-    def of(cls, options: SamplingOptions, n_tokens: int) -> "Rule":
-        greedy = options.temperature == 0 or options.top_p == 0 or options.top_k == 1
-        top_k = options.top_k if options.top_k and options.top_k < n_tokens else None
-        return cls(
-            greedy, top_k, options.top_p not in (None, 1), options.entmax, options.repetition_penalty != 1
-        )
-
-    def choose(
-        self, numbers: tf.Tensor, logits: tf.Tensor, seen: tf.Tensor, keys: tf.Tensor, positions: tf.Tensor
-    ) -> tf.Tensor:
-        """`logits` and `seen` are [rows, tokens]. A row's draw depends on its key and its position alone."""
-        fed, logits = Numbers(*tf.unstack(numbers)), tf.cast(logits, tf.float32)
-        if self.penalizes:
-            logits = _penalized(logits, seen, fed.repetition_penalty)
-        if self.greedy:
-            return tf.argmax(logits, 1, tf.int32)
-        logits = (logits - tf.reduce_max(logits, 1, keepdims=True)) / tf.maximum(fed.temperature, 1e-20)
-        if self.top_k:
-            logits = _top(logits, self.top_k)
-        if self.entmax:
-            logits = _entmax(logits)
-        if self.top_p:
-            logits = _nucleus(logits, fed.top_p)
-        return _draw(logits, keys, positions)
-
-
-class FedRule:
-    """The rule of an exported model, whose one program gets every option when it is called."""
-
-    penalizes = True
-
-    def choose(
-        self, numbers: tf.Tensor, logits: tf.Tensor, seen: tf.Tensor, keys: tf.Tensor, positions: tf.Tensor
-    ) -> tf.Tensor:
-        fed = Numbers(*tf.unstack(numbers))
-        every = _penalized(logits, seen, fed.repetition_penalty)
+    def drawn() -> tf.Tensor:
+        x = (logits - tf.reduce_max(logits, 1, keepdims=True)) / tf.maximum(fed.temperature, 1e-20)
         limits = (fed.top_k > 0) & (fed.top_k < logits.shape[1])
-        kept = tf.cond(limits, lambda: _top(every, tf.cast(fed.top_k, tf.int32)), lambda: every)
+        x = _only_if(limits, lambda x: _top(x, tf.cast(fed.top_k, tf.int32)), x)
+        x = _only_if(fed.entmax > 0, _entmax, x)
+        x = _only_if(fed.top_p < 1, lambda x: _nucleus(x, fed.top_p), x)
+        return _draw(x, keys, positions)
 
-        def following(greedy: bool, nucleus: bool) -> Callable[[], tf.Tensor]:
-            rule = Rule(greedy, top_k=None, top_p=nucleus, entmax=False, penalizes=False)
-            return lambda: rule.choose(numbers, kept, seen, keys, positions)
+    is_greedy = tf.equal(fed.temperature, 0) | tf.equal(fed.top_p, 0) | tf.equal(fed.top_k, 1)
+    return _branch(is_greedy, lambda: tf.argmax(logits, 1, tf.int32), drawn)
 
-        index = tf.where(
-            tf.equal(fed.temperature, 0) | tf.equal(fed.top_p, 0), 0, tf.where(fed.top_p < 1, 1, 2)
-        )
-        return tf.switch_case(
-            index, [following(True, False), following(False, True), following(False, False)]
-        )
+
+def with_seen(numbers: tf.Tensor, seen: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
+    """`seen` after each row's new token, if the penalty will read it."""
+    penalizes = _penalizes(Numbers(*tf.unstack(numbers)))
+    return _only_if(penalizes, lambda x: x | tf.equal(tf.range(x.shape[1]), tokens[:, None]), seen)
 
 
 def key_of(seed: int, index: int, ids: Sequence[int] = ()) -> tuple[int, ...]:
@@ -111,13 +76,44 @@ def _hash_terms(ids: Any, positions: Any) -> Any:
     return square * square % _PRIME * x % _PRIME
 
 
+def _branch(condition: tf.Tensor, if_true: Callable, if_false: Callable) -> tf.Tensor:
+    """As with `jit.loop`, XLA's clusters lie inside the branches."""
+
+    def run(branch: Callable) -> tf.Tensor:
+        with compiled(True):
+            return branch()
+
+    with compiled(False):
+        return tf.cond(condition, lambda: run(if_true), lambda: run(if_false))
+
+
+def _only_if(condition: tf.Tensor, function: Callable, x: tf.Tensor) -> tf.Tensor:
+    return _branch(condition, lambda: function(x), lambda: x)
+
+
+def _penalizes(fed: Numbers) -> tf.Tensor:
+    return tf.not_equal(fed.repetition_penalty, 1)
+
+
 def _penalized(logits: tf.Tensor, seen: tf.Tensor, penalty: tf.Tensor) -> tf.Tensor:
     return tf.where(seen, tf.where(logits > 0, logits / penalty, logits * penalty), logits)
 
 
-def _top(logits: tf.Tensor, k: tf.Tensor | int) -> tf.Tensor:
-    least = tf.reduce_min(tf.math.top_k(logits, k).values, 1, keepdims=True)
-    return tf.where(logits >= least, logits, _NEVER)
+def _top(logits: tf.Tensor, k: tf.Tensor) -> tf.Tensor:
+    """Keeps the `k` largest of logits that are at most 0, and those that tie with the last."""
+    if current_mode() in (JitMode.KERNELS, JitMode.OFF):
+        least = tf.reduce_min(tf.math.top_k(logits, k).values, 1, keepdims=True)
+        return tf.where(logits >= least, logits, _NEVER)
+    # XLA's top-k needs a constant k. Sizes are ordered as their bits are, so the last one is found bit by bit.
+    sizes = tf.bitcast(tf.abs(logits), tf.int32)
+
+    def settle(bit: tf.Tensor, last: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        below = tf.reduce_sum(tf.cast(sizes < last + bit, tf.int32), 1, keepdims=True)
+        return bit // 2, tf.where(below < k, last + bit, last)
+
+    start = tf.constant(1 << 30), tf.zeros_like(sizes[:, :1])
+    last = tf.while_loop(lambda *_: True, settle, start, maximum_iterations=31)[1]
+    return tf.where(sizes <= last, logits, _NEVER)
 
 
 def _bisect(mass: Callable, target: tf.Tensor | float, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:

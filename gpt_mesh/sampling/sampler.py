@@ -1,6 +1,6 @@
 """The host's side of sampling: batching prompts, calling the decoder, and going on past the context."""
 
-import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,20 +8,19 @@ import numpy as np
 
 from gpt_mesh.console import note
 from gpt_mesh.mesh.jit import JitMode
-from gpt_mesh.mesh.programs import Program
-from gpt_mesh.ops.linear import FEW_ROWS
-from gpt_mesh.placement import PlacedModel
+from gpt_mesh.mesh.programs import Function, Programs
+from gpt_mesh.placement import PlacedModel, packing
 from gpt_mesh.placement.model import padded_length
-from gpt_mesh.sampling.choose import Numbers, Rule, key_of
-from gpt_mesh.sampling.decoder import STEPS_PER_CALL, Decoder, transpose_weights
+from gpt_mesh.sampling.cache import fill
+from gpt_mesh.sampling.choose import Numbers, key_of
+from gpt_mesh.sampling.decoder import STEPS_PER_CALL, Decoder
 from gpt_mesh.sampling.options import SamplingOptions
 from gpt_mesh.sampling.prompts import Encoded, Prompt, Prompts
 from gpt_mesh.sampling.sample import Sample
 
 _STREAMED_STEPS = 4
-_SHORT_PROMPT = (
-    16  # Prompts up to this length get a program of their own, since padding to 64 costs several steps.
-)
+# Prompts up to this length get a program of their own, since padding to 64 costs several steps.
+_SHORT_PROMPT = 16
 
 # Gets a sample's index in the results, and its next piece of text.
 Listener = Callable[[int, str], None]
@@ -32,11 +31,9 @@ class Sampler:
 
     def __init__(self, model: PlacedModel, prompts: Prompts, batch_size: int) -> None:
         self._model, self._prompts, self._batch_size = model, prompts, batch_size
-        self._n_tokens = min(prompts.tokenizer.n_vocab, model.settings.vocab_size)
-        self._programs: dict[tuple, Program] = {}
-        self._transpose_weights = model.mesh.program(
-            functools.partial(transpose_weights, model), model.weights
-        )
+        self._decoder = Decoder(model, min(prompts.tokenizer.n_vocab, model.settings.vocab_size))
+        self._programs = Programs()
+        self._on_cpu = model.mesh.devices.jit_mode is JitMode.KERNELS
 
     def generate(
         self, prompts: Sequence[Prompt], options: SamplingOptions, listener: Listener | None = None
@@ -46,17 +43,17 @@ class Sampler:
             for prompt in map(self._encoded, prompts)
             for index in range(options.num_samples)
         ]
-        size = min(self._batch_size, len(samples)) or 1
-        rows = self._model.mesh.layout.share(size)
+        size, layout = min(self._batch_size, len(samples)) or 1, self._model.mesh.layout
+        rows = min(self._rounded_up(layout.share(size)), layout.share(self._batch_size))
         steps = _STREAMED_STEPS if listener else STEPS_PER_CALL
-        # The transposed weights are kept for this call only, since training changes them.
-        transposed = functools.cache(lambda: self._transposed(rows))
+        # Prompts of like length share a batch, since each row is as long as the longest.
+        order = sorted(range(len(samples)), key=lambda index: len(samples[index].prompt.ids))
         for first in range(0, len(samples), size):
-            batch = samples[first : first + size]
-            for tokens in self._draw(batch, options, rows, steps, transposed):
-                for index, (sample, drawn) in enumerate(zip(batch, tokens, strict=False), first):
-                    sample.append(drawn)
-                    if listener and (text := sample.fresh_text()):
+            indices = sorted(order[first : first + size])
+            for tokens in self._draw([samples[index] for index in indices], options, rows, steps):
+                for index, drawn in zip(indices, tokens, strict=False):
+                    samples[index].append(drawn)
+                    if listener and (text := samples[index].fresh_text()):
                         listener(index, text)
         return [sample.result() for sample in samples]
 
@@ -69,74 +66,91 @@ class Sampler:
         return encoded
 
     def _draw(
-        self,
-        batch: list[Sample],
-        options: SamplingOptions,
-        rows: int,
-        steps_per_call: int,
-        transposed: Callable[[], list],
+        self, batch: list[Sample], options: SamplingOptions, rows: int, steps_per_call: int
     ) -> Iterator[np.ndarray]:
         """Yields tokens [rows, steps] until the samples, to which the caller appends them, have all ended."""
-        n_ctx = self._model.settings.n_ctx
-        longest = max(len(sample.prompt.ids) for sample in batch) + options.max_new_tokens
-        decoder = Decoder(
-            self._model, Rule.of(options, self._n_tokens), self._n_tokens, padded_length(longest, n_ctx)
-        )
-        # A text that outgrows the context is read afresh for each token, since all its positions move.
-        while any(sample.remaining for sample in batch):
-            inputs: list = self._start_inputs(batch, options, decoder, rows)
-            outputs = self._run(decoder, "start", inputs, inputs[0]["ids"].shape)
-            yield outputs[0][0].numpy()
-            while active := [sample for sample in batch if sample.remaining]:
-                room = n_ctx + 1 - max(len(sample.all_ids) for sample in active)
-                steps = min(steps_per_call, room, max(sample.remaining for sample in active))
-                if steps <= 0:
-                    break
-                inputs = [
-                    {"state": state, "steps": np.array(steps, np.int32), "transposed": mine}
-                    for (_, state), mine in zip(outputs, transposed(), strict=True)
-                ]
-                outputs = self._run(decoder, "extend", inputs, (rows,))
-                yield outputs[0][0].numpy()[:, :steps]
+        n_ctx, numbers = self._model.settings.n_ctx, np.array(Numbers.of(options), np.float32)
+        longest = max(len(sample.prompt.ids) for sample in batch) + options.max_new_tokens - 1
+        length = min(n_ctx, max(64, self._rounded_up(longest)))
+        states: list[dict[str, Any]] = []
+        while active := [sample for sample in batch if sample.remaining]:
+            # A text that outgrows the context is read afresh for each token, since all its positions move.
+            room = n_ctx + 1 - max(len(sample.all_ids) for sample in active)
+            if not states or room <= 0:
+                states.clear()
+                states += self._first_states(batch, rows, length)
+            steps = min(steps_per_call, max(room, 1), max(sample.remaining for sample in active))
+            fed = {"steps": np.array(steps, np.int32), "numbers": numbers}
+            outputs = self._run(self._decoder.extend, [fed | {"state": state} for state in states])
+            drawn, states = outputs[0][0], [state for _, state in outputs]
+            del outputs  # Or the old cache would outlive its successor's making.
+            yield drawn.numpy()[:, :steps]
 
-    def _transposed(self, rows: int) -> list[dict]:
-        """For each device, a transposed copy of its weights, where that pays and there is room to spare."""
-        model, devices = self._model, self._model.mesh.devices
-        size = sum(variable.sharding.slice_size for variable in model.weights.values()) * model.dtype.size
-        if devices.jit_mode is not JitMode.KERNELS or rows > FEW_ROWS or 8 * size > (devices.memory or 0):
-            return [{} for _ in model.mesh.local]
-        return self._transpose_weights([np.float32(0)] * len(model.mesh.local))
+    def _rounded_up(self, size: int) -> int:
+        """To a power of two, since each size is another program. A CPU traces quickly, and also takes 3/4 of one."""
+        power = 1 << max(size - 1, 0).bit_length()
+        return power * 3 // 4 if self._on_cpu and power > 2 and size <= power * 3 // 4 else power
 
-    def _start_inputs(
-        self, batch: list[Sample], options: SamplingOptions, decoder: Decoder, rows: int
-    ) -> list[dict[str, np.ndarray]]:
-        n_ctx = self._model.settings.n_ctx
-        windows = [sample.all_ids[-n_ctx:] for sample in batch]
-        longest = max(map(len, windows))
-        width = _SHORT_PROMPT if longest <= _SHORT_PROMPT and n_ctx > 64 else padded_length(longest, n_ctx)
-        ids = np.zeros((len(batch), width), np.int32)
-        seen = np.zeros((len(batch), self._n_tokens if decoder.rule.penalizes else 1), bool)
-        for row, window in enumerate(windows):
-            ids[row, : len(window)] = window
-            if decoder.rule.penalizes:
-                seen[row, batch[row].all_ids] = True
+    def _first_states(self, batch: list[Sample], rows: int, length: int) -> list[dict[str, Any]]:
+        """What `Decoder.extend` starts from, on each local device."""
+        windows = [sample.all_ids[-self._model.settings.n_ctx :] for sample in batch]
+        seen = np.zeros((len(batch), self._decoder.n_tokens), bool)
+        for row, sample in enumerate(batch):
+            seen[row, [id_ for id_ in sample.all_ids if id_ < seen.shape[1]]] = True
         columns = {
-            "ids": ids,
-            "seen": seen,
-            "lengths": np.array([len(window) for window in windows], np.int32),
+            "token": np.array([window[-1] for window in windows], np.int32),
+            "position": np.array([len(window) - 1 for window in windows], np.int32),
             "totals": np.array([len(sample.all_ids) for sample in batch], np.int32),
             "keys": np.array([sample.key for sample in batch], np.int32),
+            "seen": seen,
         }
-        inputs = self._model.shard_batch(columns, rows)
-        numbers = np.array(Numbers.of(options), np.float32)
-        return [mine | {"lengths": np.maximum(mine["lengths"], 1), "numbers": numbers} for mine in inputs]
+        caches = self._caches([tuple(window[:-1]) for window in windows], rows, length)
+        states = self._model.shard_batch(columns, rows)
+        return [state | {"cache": cache} for state, cache in zip(states, caches, strict=True)]
 
-    def _run(self, decoder: Decoder, name: str, inputs: list, shape: tuple) -> list[Any]:
-        key = decoder, name, shape
-        if key not in self._programs:
-            # Each device keeps whole sequences, since one token cannot be split.
-            layout = self._model.mesh.layout.without("sequence", "memory_length")
-            self._programs[key] = self._model.mesh.program(
-                getattr(decoder, name), self._model.weights, layout
-            )
-        return self._programs[key](inputs)
+    def _caches(self, texts: list[tuple[int, ...]], rows: int, length: int) -> list[dict]:
+        """Each local device reads the texts of its rows. They are packed, and equal ones are read once."""
+        model, layout, n_ctx = self._model, self._model.mesh.layout, self._model.settings.n_ctx
+        shares = [texts[part * rows : (part + 1) * rows] for part in range(layout.parts("batch"))]
+        distinct = [[text for text in dict.fromkeys(share) if text] for share in shares]
+        width = padded_length(max(packing.ROW_TOKENS * self._on_cpu, *map(len, texts)), n_ctx)
+        packs = [packing.pack(list(map(len, share)), width) for share in distinct]
+        # A CPU takes a few rows at a time, which needs less memory and fewer shapes. An accelerator takes all.
+        count = min(rows, max(1, packing.ROW_TOKENS // width)) if self._on_cpu else rows
+        caches: list[dict] = []
+        for first in range(0, max(1, *map(len, packs)), count):
+            taken = [pack[first : first + count] for pack in packs]
+            used = max(map(packing.used, itertools.chain(*taken)), default=1)
+            width = _SHORT_PROMPT if used <= _SHORT_PROMPT and n_ctx > 64 else padded_length(used, n_ctx)
+            parts = [layout.index(number, model.storage.batch_axes) for number in model.mesh.local]
+            feeds = [packing.feeds_of(taken[part], distinct[part], (count, width)) for part in parts]
+            inputs = [
+                {
+                    "packed": packed,
+                    "sources": _sources(shares[part], distinct[part], taken[part], width, rows, length),
+                }
+                for part, packed in zip(parts, self._run(self._decoder.prefill, feeds), strict=True)
+            ]
+            for mine, cache in zip(inputs, caches, strict=False):
+                mine["cache"] = cache
+            caches = self._run(fill, inputs)
+        return caches
+
+    def _run(self, function: Function, inputs: list) -> list[Any]:
+        model = self._model
+        # Each device keeps whole sequences, since one token cannot be split.
+        layout = model.mesh.layout.without("sequence", "memory_length")
+        state = {} if function is fill else model.weights
+        return self._programs.run(function, inputs, lambda: model.mesh.program(function, state, layout))
+
+
+def _sources(
+    texts: list[tuple], distinct: list[tuple], packed: list[packing.Row], width: int, rows: int, length: int
+) -> np.ndarray:
+    """For `fill`: which of the packed tokens each place of the cache takes."""
+    firsts = {distinct[x.text]: index * width + x.start for index, row in enumerate(packed) for x in row}
+    sources = np.full((rows, length), -1, np.int32)
+    for row, text in enumerate(texts):
+        if text in firsts:
+            sources[row, : len(text)] = firsts[text] + np.arange(len(text))
+    return sources

@@ -5,8 +5,9 @@ import pytest
 import torch
 import transformers
 
+from gpt_mesh.mesh import hardware, jit
 from gpt_mesh.mesh.shim import tf
-from gpt_mesh.sampling.choose import Numbers, Rule, key_of
+from gpt_mesh.sampling.choose import Numbers, choose, key_of
 from gpt_mesh.sampling.options import SamplingOptions
 
 LOGITS = np.array([2.0, -0.5, 1.2, 0.3, -6.0, 1.7, -1.0, 0.8, -9.0, 0.0], np.float32)
@@ -17,7 +18,7 @@ DRAWS = 40_000
 def frequencies(across="samples", **values):
     options, counter = SamplingOptions.of(values), np.arange(DRAWS, dtype=np.int32)
     keys = {"samples": (key_of(0, n) for n in counter), "seeds": (key_of(n, 0) for n in counter)}
-    drawn = Rule.of(options, len(LOGITS)).choose(
+    drawn = choose(
         tf.constant(Numbers.of(options), tf.float32),
         tf.tile([LOGITS], [DRAWS, 1]),
         np.isin(range(len(LOGITS)), SEEN)[None],
@@ -76,3 +77,16 @@ def test_the_extremes_are_greedy_or_no_limit():
         assert frequencies(**values)[0] == 1, values
     for values in {"top_k": 1000}, {"top_k": 0}, {"top_p": 1}:
         np.testing.assert_array_equal(frequencies(**values), frequencies())
+
+
+def test_an_accelerator_keeps_the_same_top_k_for_any_k_and_with_ties():
+    logits = np.float32([2.0, 1.0, 1.0, 0.999999, 0.5, 0.5, 0.0, -1e30])
+    keys = np.array([key_of(0, n) for n in range(500)], np.int32)
+
+    @tf.function(jit_compile=hardware.has_cpu_compiler(), autograph=False)
+    def drawn(numbers):
+        with jit.tracing(jit.JitMode.WHOLE):
+            return choose(numbers, np.tile(logits - 2, [500, 1]), False, keys, tf.zeros([500], tf.int32))
+
+    for k, kept in {2: 3, 3: 3, 4: 4, 5: 6, 7: 7}.items():
+        assert set(drawn(tf.constant(Numbers(1, 1, 1, k), tf.float32)).numpy()) == set(range(kept)), k

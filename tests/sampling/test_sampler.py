@@ -8,7 +8,9 @@ from reference import Reference
 from support import TWO_BY_TWO, perturbed, small, weights_of
 
 from gpt_mesh import Estimator, InputError
+from gpt_mesh.mesh.programs import Mesh
 from gpt_mesh.mesh.shim import tf
+from gpt_mesh.placement import packing
 from gpt_mesh.tokenizer import load_tokenizer
 
 PROMPTS = ["To be", "a", "The quick fox", ""]
@@ -105,6 +107,37 @@ def test_prompts_of_different_lengths_each_get_the_text_that_they_get_alone():
     assert together == model(predict_batch_size=3).predict(PROMPTS, **DRAWN)
     other_seed = model().predict(PROMPTS, **DRAWN | {"seed": 6})
     assert len({tuple(ids) for ids in ids_of(together + other_seed)}) == 16
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"architecture": "llama", "n_kv_head": 2, "scan_layers": True},
+        {"architecture": "gpt_neo", "attention_types": ("linear", "local"), "local_attention_radius": 3},
+    ],
+    ids=["rotary in a loop", "linear and local"],
+)
+def test_prompts_that_are_packed_into_several_rows_continue_as_the_reference_does(settings, monkeypatch):
+    monkeypatch.setattr(packing, "ROW_TOKENS", 16)
+    estimator = model(n_layer=2, **settings)
+    prompts = ["To be", "The quick fox", "or not", "a", "To be", "jumps over"]
+    results = estimator.predict(prompts, temperature=0, max_new_tokens=3)
+    assert ids_of(results) == [uncached(estimator, prompt.encode(), 3) for prompt in prompts]
+
+
+def test_new_lengths_and_new_options_trace_nothing_more(monkeypatch):
+    estimator, traced, launcher = Estimator(small(n_ctx=128)), [], Mesh.launcher
+    monkeypatch.setattr(Mesh, "launcher", lambda *arguments: traced.append(1) or launcher(*arguments))
+    for length in 2, 64, 65, 66, 97:  # One for each pair of a width and a cache's length.
+        estimator.predict("a" * length, max_new_tokens=1)
+    count = len(traced)
+    for length in range(1, 140):
+        estimator.predict("a" * length, max_new_tokens=1)
+    for n in range(40):
+        options = {"temperature": n / 20, "top_k": n * 9, "top_p": 1 - n % 4 / 10, "entmax": n % 3 == 0}
+        options |= {"repetition_penalty": 1 + n % 2, "seed": n, "stop": f"{n}", "max_new_tokens": n}
+        estimator.predict("a", **options)
+    assert len(traced) == count > 0
 
 
 def test_id_0_is_a_token_and_not_padding():

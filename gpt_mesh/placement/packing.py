@@ -1,0 +1,50 @@
+"""Texts of different lengths side by side in rows, so that little of a pass goes to padding."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+# Longer rows would leave less padding, but attention costs more in them.
+ROW_TOKENS = 256
+
+
+class Place(NamedTuple):
+    text: int  # Its index among the texts.
+    start: int
+    stop: int
+
+
+Row = list[Place]
+
+
+def pack(lengths: Sequence[int], width: int) -> list[Row]:
+    """Each text, the longest first, goes to the fullest row that has room. One above `width` stays alone."""
+    rows: list[Row] = []
+    by_room: dict[int, list[Row]] = {}
+    for text in sorted(range(len(lengths)), key=lambda text: -lengths[text]):
+        length = lengths[text]
+        room = min((room for room, some in by_room.items() if some and room >= length), default=None)
+        if room is None:
+            rows.append(row := [])
+        else:
+            row = by_room[room].pop()
+        start = used(row)
+        row.append(Place(text, start, start + length))
+        by_room.setdefault(max(0, width - used(row)), []).append(row)
+    return rows
+
+
+def used(row: Row) -> int:
+    return row[-1].stop if row else 0
+
+
+def feeds_of(
+    rows: Sequence[Row], texts: Sequence[Sequence[int]], shape: tuple[int, int]
+) -> dict[str, np.ndarray]:
+    """`ids`, and for each token where its text `starts`. Padding goes on with a row's last text."""
+    ids, starts = np.zeros((2, *shape), np.int32)
+    for index, row in enumerate(rows):
+        for text, start, stop in row:
+            ids[index, start:stop], starts[index, start:] = texts[text][: stop - start], start
+    return {"ids": ids, "starts": starts}
