@@ -1,6 +1,8 @@
 """The forward pass on any mesh, for any number of sequences of any length up to the context."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,13 +11,16 @@ from gpt_mesh import ops
 from gpt_mesh.config import ModelSettings
 from gpt_mesh.errors import InputError
 from gpt_mesh.mesh.device import Device
-from gpt_mesh.mesh.programs import Program
+from gpt_mesh.mesh.jit import JitMode
+from gpt_mesh.mesh.programs import Program, Programs
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.model import Tokens, gpt
-from gpt_mesh.placement import PlacedModel
+from gpt_mesh.ops.slicewise import Slicewise
+from gpt_mesh.placement import PlacedModel, packing
 from gpt_mesh.placement.model import document_starts, padded_length
 
 _SPARE_TOKENS = 1024
+_CPU_TOKENS = 1024  # A CPU is no faster with more at once.
 
 
 class Scorer:
@@ -23,7 +28,8 @@ class Scorer:
 
     def __init__(self, model: PlacedModel, tokens_at_once: int) -> None:
         self.model, self._tokens_at_once = model, tokens_at_once
-        self._programs: dict[tuple, Program] = {}
+        self._programs = Programs()
+        self._shapes: set[tuple] = set()  # The rows, length and feeds of the calls that `_run` has made.
 
     def score(
         self, ids: np.ndarray, eos_id: int | None = None, firsts: np.ndarray | None = None
@@ -41,6 +47,50 @@ class Scorer:
     def logits(self, ids: np.ndarray) -> np.ndarray:
         return self._run({"ids": ids})[0][..., : self.model.settings.vocab_size]
 
+    def score_ends(
+        self, texts: Sequence[Sequence[int]], counts: Sequence[int]
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """As `score`, for the last `counts` ids of texts of any lengths. Yields in any order, each with its index.
+
+        Short texts share a row, and only the scored positions get logits.
+        """
+        n_ctx, layout = self.model.settings.n_ctx, self.model.mesh.layout
+        by_width = defaultdict(list)
+        for row in packing.pack([len(text) - 1 for text in texts], min(n_ctx, packing.ROW_TOKENS)):
+            by_width[padded_length(max(packing.used(row), packing.ROW_TOKENS), n_ctx)].append(row)
+        for width, rows in by_width.items():
+            # Rows with like numbers of scored ids share a call.
+            rows.sort(key=lambda row: sum(counts[place.text] for place in row))
+            most = self._tokens_at_once
+            if self.model.mesh.devices.jit_mode is JitMode.KERNELS:
+                most = min(most, _CPU_TOKENS)
+            each = max(1, min(most // width, _power_of_two(layout.share(len(rows)))))
+            size = each * layout.parts("batch")
+            for first in range(0, len(rows), size):
+                yield from self._score_rows(rows[first : first + size], texts, counts, each, width)
+
+    def _score_rows(
+        self,
+        rows: list[packing.Row],
+        texts: Sequence[Sequence[int]],
+        counts: Sequence[int],
+        each: int,
+        width: int,
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        most = max(sum(counts[place.text] for place in row) for row in rows)
+        scored, targets = np.zeros((2, len(rows), min(width, _power_of_two(max(most, 8)))), np.int32)
+        found = []
+        for index, row in enumerate(rows):
+            span = slice(0)
+            for text, _, stop in row:
+                span = slice(span.stop, span.stop + counts[text])
+                scored[index, span] = range(stop - counts[text], stop)
+                targets[index, span] = texts[text][-counts[text] :]
+                found.append((text, index, span))
+        feeds = packing.feeds_of(rows, texts, (len(rows), width)) | {"scored": scored, "targets": targets}
+        losses, correct = self._call(feeds, each)
+        return ((text, losses[index, span], correct[index, span] > 0) for text, index, span in found)
+
     def _run(self, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
         model, (count, length) = self.model, feeds["ids"].shape
         padded, parts = padded_length(length, model.settings.n_ctx), model.mesh.layout.parts("batch")
@@ -50,26 +100,34 @@ class Scorer:
         needed = model.mesh.layout.share(count)
         # Padding a few rows is cheaper than tracing another program.
         most = max(2 * needed, _SPARE_TOKENS // padded)
-        traced = [
-            key[0] for key in self._programs if key[1:] == (padded, *feeds) and needed <= key[0] <= most
-        ]
+        traced = [key[0] for key in self._shapes if key[1:] == (padded, *feeds) and needed <= key[0] <= most]
         rows = min(traced) if traced else max(1, min(needed, self._tokens_at_once // padded))
-        key = (rows, padded, *feeds)
-        if key not in self._programs:
-            self._programs[key] = self._program(rows * parts, padded, list(feeds))
-        results = []
-        for start in range(0, count, rows * parts):
-            inputs = model.shard_batch({name: x[start:] for name, x in feeds.items()}, rows)
-            results.append([x.numpy()[:, :length] for x in self._programs[key](inputs)[0]])
+        self._shapes.add((rows, padded, *feeds))
+        results = [
+            [x[:, :length] for x in self._call({name: x[start:] for name, x in feeds.items()}, rows)]
+            for start in range(0, count, rows * parts)
+        ]
         return [np.concatenate(pieces)[:count] for pieces in zip(*results, strict=True)]
 
-    def _program(self, rows: int, length: int, names: list[str]) -> Program:
-        model, graph = self.model, self.model.graph()
-        dims = [mtf.Dimension("batch", rows), mtf.Dimension("sequence", length)]
-        fed = {name: graph.input(name, dims, tf.int32, whole=["sequence"]) for name in [*names, "positions"]}
+    def _call(self, feeds: dict[str, np.ndarray], rows: int) -> list[np.ndarray]:
+        """Runs the first of the feeds' rows, `rows` on each device."""
+        inputs, lengths = self.model.shard_batch(feeds, rows), {name: x.shape[1] for name, x in feeds.items()}
+        outputs = self._programs.run(tuple(feeds), inputs, lambda: self._program(rows, lengths))
+        return [x.numpy() for x in outputs[0]]
+
+    def _program(self, rows: int, lengths: dict[str, int]) -> Program:
+        model, graph, is_packed = self.model, self.model.graph(), "scored" in lengths
+        batch, fed = mtf.Dimension("batch", rows * model.mesh.layout.parts("batch")), {}
+        for name, length in (lengths | {"positions": lengths["ids"]}).items():
+            along = mtf.Dimension(
+                "scored" if is_packed and name in ("scored", "targets") else "sequence", length
+            )
+            fed[name] = graph.input(name, [batch, along], tf.int32, whole=["sequence"])
         with model.mesh.targeted():
-            tokens = Tokens(fed["ids"], fed["positions"], fed.get("starts"))
+            tokens = Tokens(fed["ids"], fed["positions"], fed.get("starts"), is_packed=is_packed)
             head, _ = gpt(graph, model.settings, tokens, model.dtype)
+            if is_packed:
+                head = replace(head, hidden=_at(head.hidden, fed["scored"]))
             outputs = ops.score(head, fed["targets"]) if "targets" in fed else [ops.logits(head)]
 
         def run(device: Device, slices: Mapping[str, Any], feeds: dict[str, tf.Tensor]) -> list[tf.Tensor]:
@@ -81,7 +139,18 @@ class Scorer:
                 results = [device.gather(x, device.layout.axes_of(dim.name), along) for x in results]
             return [tf.cast(x, tf.float32) for x in results]
 
-        return model.mesh.program(run, model.weights, model.layout_for(length))
+        return model.mesh.program(run, model.weights, model.layout_for(lengths["ids"]))
+
+
+def _at(hidden: mtf.Tensor, positions: mtf.Tensor) -> mtf.Tensor:
+    """Some positions of each row, from whichever devices hold them."""
+    inputs = [ops.rename(hidden, "sequence", "whole_sequence"), positions]
+    result = [*positions.shape.dims, hidden.shape[-1]], hidden.dtype
+    return Slicewise(lambda x, index: [tf.gather(x, index, batch_dims=1)], inputs, [result]).outputs[0]
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def checked_ids(ids: Any, model: ModelSettings) -> np.ndarray:
