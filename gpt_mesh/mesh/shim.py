@@ -4,9 +4,12 @@ import collections
 import contextlib
 import functools
 import itertools
+import sys
+import threading
 import types
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from gpt_mesh import runtime
@@ -134,6 +137,16 @@ def drop_compiled_kernels(devices: Iterable[str]) -> int:
             tf.raw_ops.DestroyResourceOp(resource=resource, ignore_lookup_error=False)
             dropped += 1
     return dropped
+
+
+def is_only_busy_thread() -> bool:
+    """Whether no other thread could be running a kernel: each is a pool's worker that waits for work."""
+    pool = sys.modules[ThreadPoolExecutor.__module__].__file__
+    return all(
+        thread == threading.get_ident()
+        or (frame.f_code.co_filename, frame.f_code.co_name) == (pool, "_worker")
+        for thread, frame in sys._current_frames().items()
+    )
 
 
 def drop_eager_kernels() -> None:

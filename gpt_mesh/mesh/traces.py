@@ -1,13 +1,10 @@
 """Functions that programs share, traced once for each shape. Only the latest are kept, however many models come."""
 
 import gc
-import sys
-import threading
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from gpt_mesh.mesh.shim import drop_compiled_kernels, drop_eager_kernels, tf
+from gpt_mesh.mesh.shim import drop_compiled_kernels, drop_eager_kernels, is_only_busy_thread, tf
 
 MOST_TRACES = 320  # A model that trains and samples has about 70.
 
@@ -36,18 +33,8 @@ def shared(function: Callable[..., Any], jit_compile: bool = False) -> Callable[
 def release_kernels() -> None:
     """Frees the CPU's kernels once many traces are forgotten. Those that are still needed load again from disk."""
     global _forgotten
-    if _forgotten >= MOST_TRACES // 4 and _is_alone():
+    if _forgotten >= MOST_TRACES // 4 and is_only_busy_thread():
         _forgotten = 0
         gc.collect()  # Graphs are cycles.
         drop_eager_kernels()
         drop_compiled_kernels(device.name for device in tf.config.list_logical_devices("CPU"))
-
-
-def _is_alone() -> bool:
-    """Whether no other thread could be running a kernel: each is a pool's worker that waits for work."""
-    pool = sys.modules[ThreadPoolExecutor.__module__].__file__
-    return all(
-        thread == threading.get_ident()
-        or (frame.f_code.co_filename, frame.f_code.co_name) == (pool, "_worker")
-        for thread, frame in sys._current_frames().items()
-    )

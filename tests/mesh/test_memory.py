@@ -18,7 +18,7 @@ from gpt_mesh.mesh.shim import drop_compiled_kernels, tf
 def test_dropped_estimators_leave_no_weights_and_a_bounded_number_of_functions(monkeypatch):
     monkeypatch.setattr(traces, "_traces", {})
     monkeypatch.setattr(traces, "_forgotten", 0)
-    monkeypatch.setattr(traces, "_is_alone", lambda: False)  # Other tests' kernels stay.
+    monkeypatch.setattr(traces, "is_only_busy_thread", lambda: False)  # Other tests' kernels stay.
     monkeypatch.setattr(traces, "MOST_TRACES", 4)
     counts = []
     for width in 8, 12:
