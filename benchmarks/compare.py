@@ -35,24 +35,6 @@ def train(args: argparse.Namespace) -> None:
             )
 
 
-def sample(args: argparse.Namespace) -> None:
-    """Greedy sampling from GPT-2 124M against transformers with its cache."""
-    for batch in 1, 16:
-        for precision in args.precision:
-            case = {
-                "task": "sample",
-                "model": "openai-community/gpt2",
-                "prompt": "The history of the city begins",
-            }
-            case |= {"batch": batch, "new_tokens": 128, "precision": precision}
-            contenders = [
-                Contender("gpt-mesh", "ours.py", case),
-                Contender("transformers", "pytorch.py", case),
-            ]
-            interleave(contenders, args.rounds)
-            print_table(f"sampling, batch {batch}, {precision}", contenders)
-
-
 def lora(args: argparse.Namespace) -> None:
     """LoRA on SmolLM2-135M-Instruct against peft, and against tuning all weights."""
     model, shape = "HuggingFaceTB/SmolLM2-135M-Instruct", shapes(args)[0]
@@ -119,7 +101,7 @@ def context(args: argparse.Namespace) -> None:
 def main() -> None:
     tasks = {
         task.__name__: task
-        for task in (train, sample, lora, devices, stages, context, start, depth, race, lower, replay)
+        for task in (train, lora, devices, stages, context, start, depth, race, lower, replay)
     }
     epilog = "\n".join(f"{name:9}{task.__doc__}" for name, task in tasks.items())
     parser = argparse.ArgumentParser(

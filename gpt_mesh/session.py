@@ -8,7 +8,7 @@ from typing import Any
 
 from gpt_mesh import ops
 from gpt_mesh.checkpoint import adapters, lookup, native, settings
-from gpt_mesh.checkpoint.hugging_face import HuggingFaceModel
+from gpt_mesh.checkpoint.hugging_face import HuggingFaceModel, safetensors
 from gpt_mesh.checkpoint.source import DamagedError, Progress, Source
 from gpt_mesh.config import Config
 from gpt_mesh.config.objective import idle_note
@@ -24,6 +24,7 @@ from gpt_mesh.export.weights import Exported, reader_of
 from gpt_mesh.inputs import Inputs
 from gpt_mesh.mesh.faults import plain_errors
 from gpt_mesh.mesh.programs import State
+from gpt_mesh.mesh.shim import tf
 from gpt_mesh.mesh.variables import stored_shapes
 from gpt_mesh.model.adapters import A, B
 from gpt_mesh.model.tuning import tuning_of
@@ -62,7 +63,7 @@ class Session:
     @property
     def reads_from_files(self) -> bool:
         """Whether an export goes from file to file, and so needs no devices that the model fits on."""
-        return self._model is None and self.inputs.source is not None
+        return (self._model is None or self._model.is_rounded) and self.inputs.source is not None
 
     @property
     def is_training(self) -> bool:
@@ -82,7 +83,7 @@ class Session:
         if self._model is None:
             storage = choose_storage(self.config, self.machine.hardware)
             with plain_errors():
-                model = self._place(storage)
+                model = self._place(storage, served_from=_dtype_of(self.inputs.source))
                 self._fill(model, {})
             self._model = model
         return self._model
@@ -199,11 +200,16 @@ class Session:
                 return loss.objective_loss(self.objective_scorer, batches, request, inputs.masking_eos_id)
             return loss.held_out_loss(scorer, batches, request, tokenizer, inputs.masking_eos_id)
 
-    def _place(self, storage: Storage, parameters: Mapping[str, ops.Parameter] | None = None) -> PlacedModel:
+    def _place(
+        self,
+        storage: Storage,
+        parameters: Mapping[str, ops.Parameter] | None = None,
+        served_from: tf.DType | None = None,
+    ) -> PlacedModel:
         if message := refit_note(self.config, storage.layout):
             self.say(message)
         mesh = self.machine.mesh(self.config, storage.layout)
-        return PlacedModel(self.config.model, mesh, storage, self.machine.precision, parameters)
+        return PlacedModel(self.config.model, mesh, storage, self.machine.precision, parameters, served_from)
 
     def _fill(self, model: PlacedModel, slots: State) -> Source | None:
         """Restores the weights and `slots`, or initializes the weights. Returns the stored model that was used."""
@@ -223,10 +229,16 @@ class Session:
         return _restore(model, {**stored, **slots}, self.inputs.source, run_folder)
 
 
+def _dtype_of(source: Source | None) -> tf.DType | None:
+    if isinstance(source, HuggingFaceModel):
+        return tf.as_dtype(safetensors.DTYPES[source.dtype])
+    return source and tf.float32
+
+
 def _restore(model: PlacedModel, state: State, source: Source, run_folder: str | None) -> Source:
     """Loads the variables, from an earlier checkpoint in `run_folder` if this one is damaged. Returns which."""
     while True:
-        damage, read = None, adapters.for_tuning(source, model.storage.tuning).read
+        damage, read = None, model.oriented(adapters.for_tuning(source, model.storage.tuning).read)
         try:
             for name, variable in state.items():
                 variable.restore(name, read)

@@ -67,7 +67,12 @@ def test_every_command_gives_the_model_the_ids_that_its_export_gives(kind, monke
         fed.append(ids[0].tolist())
         return np.zeros(ids[:, 1:].shape), np.zeros(ids[:, 1:].shape, bool)
 
+    def score_ends(self, texts, _):
+        fed.append(texts[0])
+        return []
+
     monkeypatch.setattr(Sampler, "_draw", draw)
+    monkeypatch.setattr(Scorer, "score_ends", score_ends)
     monkeypatch.setattr(Scorer, "score", score)
 
     @given(TEXT, TEXT)

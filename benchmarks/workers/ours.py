@@ -44,16 +44,6 @@ def train() -> None:
     gpt_mesh.Estimator(config).train(hooks=[Rounds()])
 
 
-def sample() -> None:
-    estimator = gpt_mesh.Estimator.load(f"hf:{CASE.model}", precision=CASE.precision)
-
-    def generate() -> None:
-        results = estimator.predict([CASE.prompt] * CASE.batch, max_new_tokens=CASE.new_tokens, temperature=0)
-        assert all(len(result["ids"]) == CASE.new_tokens for result in results), "A sample ended early."
-
-    serve(generate, CASE.batch * CASE.new_tokens)
-
-
 def matmul() -> None:
     """TensorFlow's own rate, at the shape of GPT-2's MLP."""
     from gpt_mesh.mesh.shim import tf
@@ -76,4 +66,4 @@ def matmul() -> None:
 runtime.own_process()  # As the `gpt-mesh` command does.
 if ON_GPU:
     watch_device(lambda: runtime.tensorflow().config.experimental.get_memory_info("GPU:0")["peak"])
-{"train": train, "sample": sample, "matmul": matmul}[CASE.task]()
+{"train": train, "matmul": matmul}[CASE.task]()

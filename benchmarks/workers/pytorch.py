@@ -115,27 +115,7 @@ def lora() -> None:
     serve(lambda: run(CASE.steps), CASE.steps * CASE.batch * CASE.n_ctx, lambda: run(CASE.warm_up))
 
 
-def sample() -> None:
-    import transformers
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        CASE.model, dtype=getattr(torch, CASE.precision)
-    ).to(DEVICE)
-    prompts = transformers.AutoTokenizer.from_pretrained(CASE.model)(
-        [CASE.prompt] * CASE.batch, return_tensors="pt"
-    )
-
-    @torch.inference_mode()
-    def generate() -> None:
-        ids = model.generate(
-            **prompts.to(DEVICE), max_new_tokens=CASE.new_tokens, do_sample=False, pad_token_id=0
-        ).cpu()
-        assert ids.shape[1] == prompts["input_ids"].shape[1] + CASE.new_tokens, "A sample ended early."
-
-    serve(generate, CASE.batch * CASE.new_tokens)
-
-
 if DEVICE == "cuda":
     watch_device(torch.cuda.max_memory_allocated)
 torch.set_float32_matmul_precision("highest")  # As ours: float32 is not TF32.
-{"train": train, "recipe": recipe, "lora": lora, "sample": sample}[CASE.task]()
+{"train": train, "recipe": recipe, "lora": lora}[CASE.task]()

@@ -18,7 +18,7 @@ from gpt_mesh.mesh.programs import Devices, Mesh
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.model import Tokens, gpt, parameters_of
 from gpt_mesh.placement import PlacedModel, Storage
-from gpt_mesh.sampling.choose import FedRule, Numbers, first_key_of
+from gpt_mesh.sampling.choose import Numbers, first_key_of
 from gpt_mesh.sampling.decoder import STEPS_PER_CALL, Decoder
 from gpt_mesh.sampling.options import SamplingOptions
 from gpt_mesh.tokenizer.encoding import Encoder
@@ -75,7 +75,7 @@ class _Served:
         self._end_ids = tokenizer.end_ids if tokenizer else [-1]
         self._empty_prompt = Encoder(tokenizer).prompt("") if tokenizer else [0]
         self._n_tokens = min(tokenizer.n_vocab, self._n_vocab) if tokenizer else self._n_vocab
-        self._decoder = Decoder(model, FedRule(), self._n_tokens, self._n_ctx)
+        self._decoder = Decoder(model, self._n_tokens)
         self._widths = [_SHORTEST * 4**i for i in range(16) if _SHORTEST * 4**i < self._n_ctx] + [self._n_ctx]
 
     def logits(self, ids: tf.Tensor) -> tf.Tensor:
@@ -115,7 +115,7 @@ class _Served:
             prompt = tf.boolean_mask(row, row >= 0)
             prompt = tf.cond(tf.size(prompt) > 0, lambda: prompt, lambda: tf.constant(self._empty_prompt))
             keys = first_key_of(seed, prompt)[None]
-            new = self._continued(prompt, max_new_tokens, {"numbers": numbers, "keys": keys})
+            new = self._continued(prompt, max_new_tokens, numbers, keys)
             before_end = tf.cumsum(tf.cast(self._is_end(new), tf.int32)) < 1
             return tf.pad(
                 tf.where(before_end, new, -1), [(0, max_new_tokens - tf.size(new))], constant_values=-1
@@ -126,19 +126,27 @@ class _Served:
         new = tf.ensure_shape(new, [None, None])
         return {"ids": new, "lengths": tf.reduce_sum(tf.cast(new >= 0, tf.int32), 1)}
 
-    def _continued(self, prompt: tf.Tensor, count: tf.Tensor, fixed: dict[str, tf.Tensor]) -> tf.Tensor:
+    def _continued(
+        self, prompt: tf.Tensor, count: tf.Tensor, numbers: tf.Tensor, keys: tf.Tensor
+    ) -> tf.Tensor:
         """The sampler's two loops: the outer one reads the text afresh whenever the cache is full."""
 
         def goes_on(new: tf.Tensor) -> tf.Tensor:
             return (tf.size(new) < count) & ~tf.reduce_any(self._is_end(new))
 
-        def room(new: tf.Tensor) -> tf.Tensor:
-            return self._n_ctx + 1 - tf.size(prompt) - tf.size(new)
+        def room(state: dict) -> tf.Tensor:
+            return self._n_ctx - state["position"][0]
 
         def extend(new: tf.Tensor, state: dict) -> tuple:
-            steps = tf.reduce_min([STEPS_PER_CALL, room(new), count - tf.size(new)])
-            drawn, state = self._decoder.extend(_device(), self.weights, {"state": state, "steps": steps})
+            steps = tf.reduce_min([STEPS_PER_CALL, room(state), count - tf.size(new)])
+            inputs = {"state": state, "steps": steps, "numbers": numbers}
+            drawn, state = self._decoder.extend(_device(), self.weights, inputs)
             return tf.concat([new, drawn[0, :steps]], 0), state
+
+        def cache_of(ids: tf.Tensor) -> dict[str, tf.Tensor]:
+            padding = [(0, 0), (0, 0), (0, self._n_ctx - ids.shape[1]), (0, 0)]
+            filled = self._decoder.prefill(_device(), self.weights, {"ids": ids})
+            return {name: tf.pad(x, padding) for name, x in filled.items()}
 
         def start(new: tf.Tensor) -> list[tf.Tensor]:
             text = tf.concat([prompt, new], 0)
@@ -146,14 +154,16 @@ class _Served:
             seen = (
                 tf.scatter_nd(text[:, None], tf.ones_like(text), [self._n_vocab])[None, : self._n_tokens] > 0
             )
-            inputs = fixed | {"lengths": tf.size(window)[None], "totals": tf.size(text)[None], "seen": seen}
-            drawn, state = self._at_fixed_width(
-                window, lambda ids: self._decoder.start(_device(), self.weights, inputs | {"ids": ids})
-            )
+            state = {"token": window[-1][None], "position": tf.size(window)[None] - 1, "seen": seen}
+            state |= {
+                "totals": tf.size(text)[None],
+                "keys": keys,
+                "cache": self._at_fixed_width(window, cache_of),
+            }
             return tf.while_loop(
-                lambda new, _: goes_on(new) & (room(new) > 0),
+                lambda new, state: goes_on(new) & (room(state) > 0),
                 extend,
-                [tf.concat([new, drawn[0]], 0), state],
+                [new, state],
                 [tf.TensorShape([None]), tf.nest.map_structure(lambda x: x.shape, state)],
             )[:1]
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gpt_mesh.mesh import traces
 from gpt_mesh.mesh.shim import tf, xla_ops
 
 
@@ -72,7 +73,7 @@ def fused(function: Callable[..., Any], threshold: int = 1) -> Callable[..., Any
 
     On tensors of up to `threshold` times `PLAIN_ELEMENTS` it stays plain ops.
     """
-    kernel, plain = (tf.function(function, jit_compile=jit, autograph=False) for jit in (True, False))
+    kernel, plain = (traces.shared(function, jit) for jit in (True, False))
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

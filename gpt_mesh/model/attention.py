@@ -4,7 +4,15 @@ from collections.abc import Callable
 
 from gpt_mesh import ops
 from gpt_mesh.mesh.shim import mtf
-from gpt_mesh.model.layers import dense, depth_factor, linear, output_std, rms_norm, value_embedding
+from gpt_mesh.model.layers import (
+    dense,
+    depth_factor,
+    linear,
+    output_std,
+    positions_in_text,
+    rms_norm,
+    value_embedding,
+)
 from gpt_mesh.model.rotary import rotation
 from gpt_mesh.model.scope import Scope
 from gpt_mesh.model.variants import STD
@@ -28,6 +36,8 @@ def attention(scope: Scope, x: mtf.Tensor, kind: str, embeds_values: bool = Fals
     std, std_out = INITS[scope.variant.attention_init](scope)
     # Where scores are not scaled, the factor is folded into the queries' initial weights.
     std_query = std if settings.scale_attention else std * dims.features.size**-0.5
+    # Rotary positions are relative, so only keys that move on to a cache need those that their text has alone.
+    positions = positions_in_text(scope) if scope.cache else scope.tokens.positions
 
     def projection(name: str, heads: list[mtf.Dimension], std: float) -> ops.Projection:
         return linear(scope.child(name), [embd], [*heads, dims.features], std, settings.qkv_bias)
@@ -40,7 +50,7 @@ def attention(scope: Scope, x: mtf.Tensor, kind: str, embeds_values: bool = Fals
         if settings.qk_norm and name != "value":
             y = rms_norm(scope.child(f"{name}_norm"), y)
         if settings.rotary_emb and name != "value":
-            y = ops.rotate(y, scope.tokens.positions, *rotation(settings, kind))
+            y = ops.rotate(y, positions, *rotation(settings, kind))
         return y
 
     query = projection("query", [dims.heads, dims.group], std_query)

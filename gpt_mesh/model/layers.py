@@ -123,8 +123,8 @@ def ngram_embeddings(scope: Scope) -> list[mtf.Tensor]:
     return [ops.embed(table, rows) for table, rows in zip(tables, hashes, strict=True)]
 
 
-def _positions(scope: Scope) -> mtf.Tensor:
-    """A packed example has the positions that it has alone. Rotary ones are relative, and need no such care."""
+def positions_in_text(scope: Scope) -> mtf.Tensor:
+    """A packed example has the positions that it has alone."""
     tokens = scope.tokens
     if tokens.is_packed and tokens.starts is not None:
         return kernel(tf.subtract, tokens.positions, tokens.starts)
@@ -137,7 +137,7 @@ def learned_positions(scope: Scope) -> mtf.Tensor:
         "position_embedding", [dims.embed_sequence], [dims.embd], scope.variant.position_std, tf.float32
     )
     # Read whole, so that a layout may split the table and the batch over one axis.
-    return ops.embed(ops.rename(table, "embed_sequence", "position"), _positions(scope))
+    return ops.embed(ops.rename(table, "embed_sequence", "position"), positions_in_text(scope))
 
 
 def axial_positions(scope: Scope) -> mtf.Tensor:
@@ -149,7 +149,7 @@ def axial_positions(scope: Scope) -> mtf.Tensor:
         table = scope.matrix(
             f"axial_embedding_{i}", rows, [scope.dims.embd], scope.variant.position_std, tf.float32
         )
-        halves.append(ops.embed(table, kernel(index, _positions(scope), by=sizes[1])))
+        halves.append(ops.embed(table, kernel(index, positions_in_text(scope), by=sizes[1])))
     return ops.scale(ops.add(*halves), 0.5)
 
 

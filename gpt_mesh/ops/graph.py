@@ -7,7 +7,6 @@ from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import barrier
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.mesh.spmd import Slice
-from gpt_mesh.mesh.stacks import row
 from gpt_mesh.ops.operation import DeviceContext, GraphMesh, GraphOptions, Operation, Spec, value_of
 from gpt_mesh.ops.parameter import Parameter, Tuning, Weights
 from gpt_mesh.ops.scan import Exit, grouped, lower_all
@@ -27,7 +26,8 @@ class Graph:
         self.parameters: dict[str, Parameter] = {}
         self._multiples = multiples or {}
         self._unpadded: dict[str, int] = {}
-        self.transposed: Container[str] = ()  # Matrices that are fed under their names, transposed.
+        self.transposed: Container[str] = ()  # Matrices that are stored transposed.
+        self.dtypes: Mapping[str, tf.DType] = {}  # Those that are stored in 16 bits, frozen or not.
         # Every read takes this input, so that `mtf.gradients` visits them all.
         self.anchor = _Source(self.mesh, ([], tf.float32), lambda run: tf.zeros([])).outputs[0]
 
@@ -75,11 +75,7 @@ class Graph:
     ) -> mtf.Tensor:
         """With `layers` it is stored as a stack, of which each pass of a loop reads one row."""
         if name in self.transposed:
-
-            def fed(run: DeviceContext) -> tf.Tensor:
-                return row(run.feeds[name], run.layer) if layers else run.feeds[name]
-
-            return _Source(self.mesh, ([*dims[row_dims:], *dims[:row_dims]], dtype), fed).outputs[0]
+            dims, row_dims = [*dims[row_dims:], *dims[:row_dims]], len(dims) - row_dims
         dims = [mtf.Dimension("layers", len(layers)), *dims] if layers else dims
         shape = tuple(self._unpadded.get(dim.name, dim.size) for dim in dims)
         parameter = Parameter(name, tuple(dims), shape, mean, std, row_dims, layers)
@@ -87,6 +83,7 @@ class Graph:
             parameter = replace(
                 parameter, trains=False, dtype=self.tuning.frozen_dtype if row_dims else tf.float32
             )
+        parameter = replace(parameter, dtype=self.dtypes.get(name, parameter.dtype))
         return Read(self.anchor, self.parameters.setdefault(name, parameter), dtype).outputs[0]
 
     def backward(self, ys: Sequence[mtf.Tensor], gradients: Sequence[mtf.Tensor]) -> None:

@@ -69,7 +69,7 @@ def factors(graph: Graph) -> list[Parameter]:
 def times_transposed(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     """a times b transposed. With few rows on a CPU the factors swap places, since oneDNN repacks the second."""
     if current_mode() is JitMode.KERNELS and a.shape[0] <= FEW_ROWS:
-        return tf.transpose(tf.matmul(b, tf.transpose(a)))
+        return tf.transpose(tf.matmul(b, a, transpose_b=True))
     return tf.matmul(a, b, transpose_b=True)
 
 

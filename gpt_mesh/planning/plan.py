@@ -72,9 +72,8 @@ def make_plan(config: Config, hardware: Hardware) -> Plan:
 def choose_storage(config: Config, hardware: Hardware) -> Storage:
     """For a model that is not trained, and so needs a plan only to choose between layouts."""
     layouts = candidates(config, hardware.count)
-    return storage_of(
-        config, layouts[0] if len(layouts) == 1 else make_plan(config, hardware).layout, hardware
-    )
+    layout = layouts[0] if len(layouts) == 1 else make_plan(config, hardware).layout
+    return storage_of(config, layout, hardware, trains=False)
 
 
 def refit_note(config: Config, layout: Layout) -> str | None:

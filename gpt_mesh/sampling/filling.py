@@ -12,7 +12,7 @@ from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.mesh.variables import host_of
 from gpt_mesh.placement import PlacedModel
-from gpt_mesh.sampling.choose import Numbers, Rule, key_of
+from gpt_mesh.sampling.choose import Numbers, choose, key_of
 from gpt_mesh.sampling.options import SamplingOptions
 from gpt_mesh.sampling.prompts import Prompt, Prompts
 
@@ -74,14 +74,14 @@ class Filler:
         ids = np.array([row + [0] * (sizes.max() - len(row)) for row in rows], np.int32)
         is_real, tokens = np.arange(ids.shape[1]) < sizes[:, None], np.arange(self._n_tokens)
         is_open = is_real & (ids == self._settings.mlm_mask_id)
-        rule, barred = Rule.of(options, self._n_tokens), np.isin(tokens, self._settings.unpredicted_ids)
+        barred = np.isin(tokens, self._settings.unpredicted_ids)
         numbers, row_keys = np.array(Numbers.of(options), np.float32), np.array(keys, np.int32)
         while len(active := np.flatnonzero(is_open.any(1))):
             positions = is_open.argmax(1).astype(np.int32)
             logits = np.where(barred, _NEVER, self._logits_at(ids, sizes, positions)[:, : self._n_tokens])
             seen = np.stack([np.isin(tokens, row[:size]) for row, size in zip(ids, sizes, strict=True)])
             with tf.device(self._host), jit.targeting(jit.JitMode.OFF):
-                drawn = rule.choose(*map(tf.constant, (numbers, logits, seen, row_keys, positions))).numpy()
+                drawn = choose(*map(tf.constant, (numbers, logits, seen, row_keys, positions))).numpy()
             ids[active, positions[active]], is_open[active, positions[active]] = drawn[active], False
         return ids.tolist()
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from gpt_mesh.mesh import traces
 from gpt_mesh.mesh.jit import JitMode, barrier, current_gpu, current_mode, fused, lightly_fused
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.ops import random
@@ -81,7 +82,7 @@ def _shared(direction: Callable[..., Any], options: AttentionOptions, blocks: Bl
 def _traced_once(
     direction: Callable[..., Any], options: AttentionOptions, blocks: Blocks
 ) -> Callable[..., Any]:
-    return tf.function(lambda *tensors: direction(options, blocks, *tensors), autograph=False)
+    return traces.shared(lambda *tensors: direction(options, blocks, *tensors))
 
 
 def _forward(
@@ -107,6 +108,8 @@ def _forward_one(
     used = (
         tf.reduce_max(tf.where(where["keys"] <= tf.reduce_max(where["positions"]), tf.range(length), 0)) + 1
     )
+    # A slice is a copy, which pays only while it is short. Rounded, since oneDNN keeps code for each length.
+    used = tf.where(3 * used > length, length, tf.minimum(used + -used % 16, length))
     scores = tf.matmul(_queries(q, 0, 1), k[:, :, :used], transpose_b=True)
     scores = tf.pad(scores, [(0, 0), (0, 0), (0, 0), (0, length - used)])
     weights, log_sum = _softmax(tf.ensure_shape(scores, [*q.shape[:3], length]), where, options)
