@@ -7,7 +7,7 @@ import subprocess
 from cases import GPT_MESH, PEERS, shapes, training_case
 from lowering import lower, replay
 from rounds import Contender, interleave, print_table
-from wall_clock import depth, race, start
+from wall_clock import depth, race, recipes, start
 
 
 def train(args: argparse.Namespace) -> None:
@@ -101,7 +101,7 @@ def context(args: argparse.Namespace) -> None:
 def main() -> None:
     tasks = {
         task.__name__: task
-        for task in (train, lora, devices, stages, context, start, depth, race, lower, replay)
+        for task in (train, lora, devices, stages, context, start, depth, race, recipes, lower, replay)
     }
     epilog = "\n".join(f"{name:9}{task.__doc__}" for name, task in tasks.items())
     parser = argparse.ArgumentParser(
@@ -123,8 +123,8 @@ def main() -> None:
     is_lowered = args.task in ("lower", "replay")
     if is_lowered != bool(args.lowered) or (args.set and args.task != "lower"):
         parser.error("lower and replay need --lowered FILE, and no other task takes that; --set is for lower")
-    if args.task == "race" and not args.data:
-        parser.error("race needs --data, a text file such as tiny Shakespeare")
+    if args.task in ("race", "recipes") and not args.data:
+        parser.error(f"{args.task} needs --data, a text file such as tiny Shakespeare")
     if not args.precision and not is_lowered:
         plan = subprocess.check_output([*GPT_MESH, "plan", "tiny", "--json", "--no-measure"])
         args.precision = ["float32"] + ["bfloat16"] * (json.loads(plan)["precision"] == "bfloat16")

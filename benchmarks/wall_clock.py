@@ -90,6 +90,24 @@ def race(args: argparse.Namespace) -> None:
         )
 
 
+def recipes(args: argparse.Namespace) -> None:
+    """`tiny_modern` against --config, from the command to the loss on all held-out text. Seeds count from 100."""
+    print(f"{'':16}{'seed':>6}{'loss':>8}{'command':>10}{'steps':>8}")
+    for seed in range(100, 100 + args.rounds):
+        for config in "tiny_modern", args.config:
+            with tempfile.TemporaryDirectory() as folder:
+                settings = f"datasets={args.data}", "eval_steps=100000", "steps_per_sample=0", f"seed={seed}"
+                started = time.perf_counter()
+                command = [*GPT_MESH, "train", config, *settings, f"model_path={folder}"]
+                subprocess.run(command, check=True, capture_output=True)
+                seconds = time.perf_counter() - started
+                first, *rest = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+            steps = sum(first["tokens"] / line["tokens_per_second"] for line in rest)
+            print(
+                f"{config:16}{seed:6}{rest[-1]['eval_loss']:8.3f}{seconds:8.1f} s{steps:6.1f} s", flush=True
+            )
+
+
 def _ends_of_steps(args: argparse.Namespace, count: int, *settings: str) -> list[float]:
     """Seconds from the command until each of the first steps is logged."""
     case = training_case(args, "auto", shapes(args)[0])

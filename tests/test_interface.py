@@ -41,6 +41,9 @@ def test_a_hooks_defaults():
 
 def test_shipped_configs():
     assert [Config.load(name).name for name in RELEASED["configs"]] == RELEASED["configs"]
+    assert {name: Config.load(name).architecture for name in RELEASED["more_configs"]} == RELEASED[
+        "more_configs"
+    ]
 
 
 @pytest.mark.parametrize("name", RELEASED["flags"])

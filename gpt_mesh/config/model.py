@@ -14,7 +14,6 @@ ACTIVATIONS = (
     "gelu",
     "gelu_erf",
     "relu",
-    "relu2",
     "silu",
     "sigmoid",
     "tanh",
@@ -149,7 +148,6 @@ class LayerType(NamedTuple):
 
     attention: str
     has_experts: bool
-    embeds_values: bool
 
 
 def _shape(default: Any, help: str, **rules: Any) -> Any:
@@ -202,11 +200,6 @@ class ModelSettings(ObjectiveSettings):
         None, "Softmax attention's scores become cap x tanh(score / cap).", least=0.001
     )
     qk_norm: bool = _shape(False, "RMS-normalize each head's queries and keys.")
-    value_embeddings: tuple[int, ...] | None = _shape(
-        None,
-        "Layers, from 0, that add a token embedding of their own to attention's values.",
-        parse=list_of(int),
-    )
     ngram_embeddings: tuple[int, ...] | None = _shape(
         None,
         "Rows in hashed tables of the last 2 tokens, the last 3 and so on, which are added to the token embedding.",
@@ -229,7 +222,7 @@ class ModelSettings(ObjectiveSettings):
 
     activation_function: str = _shape(
         "gelu",
-        "The MLP's activation; `gelu` is the tanh form, and `relu2` the squared ReLU.",
+        "The MLP's activation; `gelu` is the tanh form.",
         choices=ACTIVATIONS,
     )
     mlp_glu: bool = _shape(False, "A gated MLP, in experts too; with `silu` this is SwiGLU.")
@@ -258,7 +251,6 @@ class ModelSettings(ObjectiveSettings):
     scale_by_depth: bool = setting(
         False, "Start the projections into the residual stream smaller in deep models."
     )
-    zero_init_outputs: bool = setting(False, "Start the projections into the residual stream at zero.")
     scale_by_in: bool = setting(False, "Divide the MLP's initial weights by the root of their input width.")
     embed_dropout: float = setting(0.0, "Dropout on embeddings.", least=0, below=1)
     attn_dropout: float = setting(0.0, "Dropout on attention weights.", least=0, below=1)
@@ -298,8 +290,8 @@ class ModelSettings(ObjectiveSettings):
 
     @property
     def layer_types(self) -> list[LayerType]:
-        experts, embedded = set(self.moe_layers or ()), set(self.value_embeddings or ())
-        return [LayerType(kind, i in experts, i in embedded) for i, kind in enumerate(self.layer_kinds)]
+        experts = set(self.moe_layers or ())
+        return [LayerType(kind, index in experts) for index, kind in enumerate(self.layer_kinds)]
 
     @property
     def experts(self) -> Experts:
@@ -320,7 +312,6 @@ class ModelSettings(ObjectiveSettings):
             "attention_types": self.layer_kinds,
             "query_pre_attn_scalar": None if scalar == self.features_per_head else scalar,
             "rotary_scaling": self.rotary_scaling and self.rotary_scaling.spelled_out(self.positions),
-            "value_embeddings": tuple(sorted(set(self.value_embeddings or ()))) or None,
             "moe_layers": self.moe_layers or None,
             "moe_params": vars(self.experts) if self.moe_layers else None,
         }
@@ -365,14 +356,10 @@ class ModelSettings(ObjectiveSettings):
                 raise InputError(f"axial_pos_emb: needs two sizes whose product covers n_ctx {self.n_ctx}.")
             if max(sizes) > limits.CONTEXT:
                 raise InputError(f"axial_pos_emb: a size must be at most {limits.CONTEXT}, not {max(sizes)}.")
-        for key in "moe_layers", "value_embeddings":
-            for layer in getattr(self, key) or ():
-                if not 0 <= layer < self.n_layer:
-                    raise InputError(
-                        f"{key}: there is no layer {layer}; they run from 0 to {self.n_layer - 1}."
-                    )
-        for layer in self.value_embeddings or ():
-            if self.layer_kinds[layer] == "none":
-                raise InputError(f"value_embeddings: layer {layer} has no attention. Leave it out.")
+        for layer in self.moe_layers or ():
+            if not 0 <= layer < self.n_layer:
+                raise InputError(
+                    f"moe_layers: there is no layer {layer}; they run from 0 to {self.n_layer - 1}."
+                )
         if self.scalenorm and self.rmsnorm:
             raise InputError("scalenorm and rmsnorm are two kinds of norm. Set one of them to false.")

@@ -30,11 +30,11 @@ class OptimizerSettings:
     )
 
     lr: float = setting(6e-4, "The peak learning rate.", least=0)
-    head_lr_factor: float = setting(
-        1.0, "With `no_weight_tie`, multiplies the output matrix's rate.", least=0
+    embedding_lr_factor: float = setting(
+        1.0,
+        "Multiplies the rate of the token embedding, also as a tied head, and of n-gram embeddings.",
+        least=0,
     )
-    embedding_lr_factor: float = setting(1.0, "Multiplies the rate of token and value embeddings.", least=0)
-    muon_warmup_steps: int = setting(0, "Steps over which Muon's momentum rises by 0.1.", least=0)
     lr_decay: str = setting("none", "How the rate falls.", choices=("none", "cosine", "linear", "wsd"))
     lr_decay_end: int | None = setting(
         None, "The step at which decay ends; when absent, `train_steps`.", least=0

@@ -4,15 +4,7 @@ from collections.abc import Callable
 
 from gpt_mesh import ops
 from gpt_mesh.mesh.shim import mtf
-from gpt_mesh.model.layers import (
-    dense,
-    depth_factor,
-    linear,
-    output_std,
-    positions_in_text,
-    rms_norm,
-    value_embedding,
-)
+from gpt_mesh.model.layers import dense, depth_factor, linear, positions_in_text, rms_norm
 from gpt_mesh.model.rotary import rotation
 from gpt_mesh.model.scope import Scope
 from gpt_mesh.model.variants import STD
@@ -30,7 +22,7 @@ INITS: dict[str, Callable[[Scope], tuple[float, float]]] = {
 }
 
 
-def attention(scope: Scope, x: mtf.Tensor, kind: str, embeds_values: bool = False) -> mtf.Tensor:
+def attention(scope: Scope, x: mtf.Tensor, kind: str) -> mtf.Tensor:
     settings, dims = scope.settings, scope.dims
     batch, sequence, embd = x.shape.dims
     std, std_out = INITS[scope.variant.attention_init](scope)
@@ -55,8 +47,6 @@ def attention(scope: Scope, x: mtf.Tensor, kind: str, embeds_values: bool = Fals
 
     query = projection("query", [dims.heads, dims.group], std_query)
     q, k, v = ops.project(x, [query, *(projection(name, [dims.heads], std) for name in ("key", "value"))])
-    if embeds_values:
-        v = ops.add(v, value_embedding(scope))
     q, k, v = by_head("query", q), by_head("key", k), by_head("value", v)
     k, v = (ops.rename(y, "sequence", "memory_length") for y in (k, v))
     if scope.cache:
@@ -69,7 +59,7 @@ def attention(scope: Scope, x: mtf.Tensor, kind: str, embeds_values: bool = Fals
         ops.arrange(y, [batch, sequence, *heads]),
         heads,
         [embd],
-        output_std(scope, std_out),
+        std_out,
     )
 
 

@@ -119,7 +119,7 @@ def branches(scope: Scope, layer: LayerType) -> list[Branch]:
         gated = settings.rezero and variant.macaron_has_gain
         chosen.append(replace(mlp, name="macaron", norm=NORMS[variant.macaron_norm or norm], gated=gated))
     if layer.attention != "none":
-        part = functools.partial(attention, kind=layer.attention, embeds_values=layer.embeds_values)
+        part = functools.partial(attention, kind=layer.attention)
         chosen.append(replace(mlp, name="attention", part=part, weight=1.0))
         mlp = replace(mlp, parallel=settings.parallel_residual)
     elif variant.no_attention_is_identity:

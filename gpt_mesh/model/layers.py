@@ -37,10 +37,6 @@ def depth_factor(scope: Scope) -> float:
     return branches**-0.5 if scope.settings.scale_by_depth else 1.0
 
 
-def output_std(scope: Scope, std: float) -> float:
-    return 0.0 if scope.settings.zero_init_outputs else std
-
-
 def _normalize(
     scope: Scope, x: mtf.Tensor, gain_dims: list[mtf.Dimension], center: bool, bias: bool
 ) -> mtf.Tensor:
@@ -81,7 +77,7 @@ def mlp_stds(scope: Scope, inner: mtf.Dimension) -> tuple[float, float]:
     """The spread of the first weights into a hidden layer, and out of it."""
     scales = scope.settings.scale_by_in
     std_in, std_out = (STD * dim.size**-0.5 if scales else STD for dim in (scope.dims.embd, inner))
-    return std_in, output_std(scope, std_out * depth_factor(scope))
+    return std_in, std_out * depth_factor(scope)
 
 
 def mlp(scope: Scope, x: mtf.Tensor) -> mtf.Tensor:
@@ -94,13 +90,6 @@ def mlp(scope: Scope, x: mtf.Tensor) -> mtf.Tensor:
     else:
         hidden = ops.activate(hidden, settings.activation_function)
     return dense(scope.child("out"), hidden, [inner], [embd], std_out)
-
-
-def value_embedding(scope: Scope) -> mtf.Tensor:
-    # Its rows are not `vocab`, which layouts split over the same axis as the heads.
-    rows, dims = mtf.Dimension("token", scope.settings.vocab_size), scope.dims
-    table = scope.matrix("value_embedding", [rows], [dims.heads, dims.features], STD, tf.float32)
-    return ops.embed(table, scope.tokens.ids)
 
 
 def ngram_embeddings(scope: Scope) -> list[mtf.Tensor]:

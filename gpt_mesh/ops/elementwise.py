@@ -12,7 +12,6 @@ ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "gelu": lambda x: 0.5 * x * (1.0 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
     "gelu_erf": lambda x: 0.5 * x * (1.0 + tf.math.erf(x * math.sqrt(0.5))),
     "relu": tf.nn.relu,
-    "relu2": lambda x: tf.square(tf.nn.relu(x)),
     "silu": lambda x: x * tf.sigmoid(x),
     "sigmoid": tf.sigmoid,
     "tanh": tf.tanh,

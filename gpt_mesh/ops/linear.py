@@ -152,8 +152,8 @@ class LookupGradient(Operation):
         rows, ids = tf.reshape(dy, [math.prod(ids.shape), -1]), tf.reshape(ids, [-1])
         shape = slice_shape(device.layout, dims)
         if current_gpu():
-            return [tf.reshape(segment_sum(rows, ids, shape[0]), shape)]
-        return [tf.IndexedSlices(tf.reshape(rows, [-1, *shape[1:]]), ids, tf.constant(shape))]
+            return [segment_sum(rows, ids, shape[0])]
+        return [tf.IndexedSlices(rows, ids, tf.constant(shape))]
 
 
 def _local_rows(device: Device, dim: mtf.Dimension, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:

@@ -30,8 +30,6 @@ class Muon(AdamW):
     def apply(self, device: Device, updates: Sequence[Update], step: Step) -> None:
         super().apply(device, [update for update in updates if not _is_hidden(update.parameter)], step)
         momentum = self.settings.muon_momentum
-        if steps := self.settings.muon_warmup_steps:
-            momentum -= 0.1 * tf.maximum(1.0 - step.number / steps, 0.0)
         previous: list[tf.Tensor] = []
         for batch in _batches([update for update in updates if _is_hidden(update.parameter)]):
             # One batch at a time, or a device would hold all gathered matrices at once.

@@ -47,9 +47,8 @@ class Optimizer(abc.ABC):
     def apply(self, device: Device, updates: Sequence[Update], step: Step) -> None: ...
 
     def lr_factor(self, parameter: ops.Parameter) -> float:
-        if parameter.name.endswith(("token_embedding", "value_embedding", "gram_embedding")):
-            return self.settings.embedding_lr_factor
-        return self.settings.head_lr_factor if parameter.name == "output/weight" else 1.0
+        is_table = parameter.name.endswith(("token_embedding", "gram_embedding"))
+        return self.settings.embedding_lr_factor if is_table else 1.0
 
     def decay(self, parameter: ops.Parameter) -> float:
         return self.settings.weight_decay if parameter.is_matrix else 0.0

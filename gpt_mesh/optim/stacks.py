@@ -14,7 +14,8 @@ from gpt_mesh.optim.optimizer import Optimizer, Step, Update
 def apply_updates(optimizer: Optimizer, device: Device, updates: Sequence[Update], step: Step) -> None:
     groups = defaultdict(list)
     for update in updates:
-        count = 0 if optimizer.is_elementwise else update.gradient.shape[0] if update.parameter.layers else 0
+        is_whole = optimizer.is_elementwise or not update.parameter.layers
+        count = 0 if is_whole else update.gradient.shape[0]
         groups[count, optimizer.lr_factor(update.parameter)].append(update)
     for (count, factor), group in groups.items():
         scaled = step if factor == 1 else step._replace(lr=step.lr * factor)

@@ -95,7 +95,6 @@ def _ranked(config: Config, hardware: Hardware, layouts: list[Layout]) -> list[L
         return config.replace(
             n_layer=n_layer,
             attention_types=None,
-            value_embeddings=None,
             freeze=None,
             lora_targets=None,
             moe_layers=list(range(n_layer)) if model.moe_layers else None,

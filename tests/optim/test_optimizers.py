@@ -36,20 +36,22 @@ def follow(config, step):
     assert relative_error(*changes) < 1e-3
 
 
-def test_adamw_is_pytorchs():
-    config, made = small(gradient_clipping=0.5, weight_decay=2.0), []
+@pytest.mark.parametrize("factor", [1, 3])
+def test_adamw_is_pytorchs_with_a_rate_of_their_own_for_embeddings(factor):
+    tables = {"embedding_lr_factor": factor, "ngram_embeddings": [31]} if factor != 1 else {}
+    config, made = small(gradient_clipping=0.5, weight_decay=2.0, **tables), []
 
     def step(reference, number):
         if not made:
-            is_matrix = {name: name.endswith(("weight", "embedding")) for name in reference.weights}
             groups = [
                 {
-                    "params": [x for name, x in reference.weights.items() if is_matrix[name] == decays],
-                    "weight_decay": 2.0 * decays,
+                    "params": [x],
+                    "weight_decay": 2.0 * name.endswith(("weight", "embedding")),
+                    "lr": 0.01 * (factor if name in ("token_embedding", "2gram_embedding") else 1),
                 }
-                for decays in (True, False)
+                for name, x in reference.weights.items()
             ]
-            made.append(torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95), eps=1e-8))
+            made.append(torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-8))
         made[0].step()
 
     follow(config, step)

@@ -17,7 +17,7 @@ _ACTIVATIONS = {
     "gelu": "gelu_erf",
     "silu": "silu",
     "swish": "silu",
-    **{name: name for name in ("relu", "relu2", "sigmoid", "tanh", "mish")},
+    **{name: name for name in ("relu", "sigmoid", "tanh", "mish")},
 }
 # Keys that change the arithmetic, with the values at which they do not.
 _LACKING: dict[str, tuple] = {
