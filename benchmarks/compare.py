@@ -71,7 +71,7 @@ def devices(args: argparse.Namespace) -> None:
 
 def stages(args: argparse.Namespace) -> None:
     """Two pipeline stages with 8 micro-batches against data parallelism, on a model of bytes, whose head is small."""
-    shape = (args.shape or ["16x256"])[0]
+    shape = (args.shape or ["32x256"])[0]
     batch, n_ctx = map(int, shape.split("x"))
     model = {"n_layer": 8, "n_embd": 512, "n_head": 8, "n_vocab": None, "tokenizer": "bytes"}
     placements = {
