@@ -8,8 +8,9 @@ from typing import Any
 from gpt_mesh import Config
 
 PEERS = {
-    "eager": ("PyTorch eager", "pytorch.py", {"compiled": False}),
-    "compiled": ("PyTorch compiled", "pytorch.py", {"compiled": True}),
+    "eager": ("PyTorch eager", "pytorch.py", {"compiled": False, "plain": False}),
+    "compiled": ("PyTorch compiled", "pytorch.py", {"compiled": True, "plain": False}),
+    "plain": ("PyTorch compiled, plain", "pytorch.py", {"compiled": True, "plain": True}),
     "jax": ("JAX", "plain_jax.py", {}),
 }
 GPT_MESH = [sys.executable, "-m", "gpt_mesh"]

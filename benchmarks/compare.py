@@ -9,6 +9,8 @@ from lowering import lower, replay
 from rounds import Contender, interleave, print_table
 from wall_clock import depth, race, recipes, start
 
+from gpt_mesh.accelerators import nvidia_gpu_present
+
 
 def train(args: argparse.Namespace) -> None:
     """Training speed and memory against PyTorch and JAX."""
@@ -16,7 +18,8 @@ def train(args: argparse.Namespace) -> None:
         for precision in args.precision:
             case = training_case(args, precision, shape)
             ours, matmul = (
-                Contender("gpt-mesh", "ours.py", case),
+                # Suspending a process does not stop its GPU, whose memory also shows only from within.
+                Contender("gpt-mesh", "ours.py" if nvidia_gpu_present() else "command.py", case),
                 Contender("matmul", "ours.py", case | {"task": "matmul"}),
             )
             peers = [

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from protocol import CASE, report, serve, wait_for_round, watch_device
+from protocol import CASE, report, serve, training_settings, wait_for_round, watch_device
 
 import gpt_mesh
 from gpt_mesh import Config, Hook, accelerators, runtime
@@ -32,14 +32,7 @@ class Rounds(Hook):
 
 
 def train() -> None:
-    settings = {
-        "train_batch_size": CASE.batch,
-        "n_ctx": CASE.n_ctx,
-        "precision": CASE.precision,
-        **CASE.overrides,
-    }
-    endless = {"train_steps": 10**6, "steps_per_checkpoint": 0, "steps_per_sample": 0, "eval_steps": 0}
-    config = Config.load(CASE.config, **endless | settings)
+    config = Config.load(CASE.config, **training_settings())
     dedicate_process(config)  # As `gpt-mesh train` does.
     gpt_mesh.Estimator(config).train(hooks=[Rounds()])
 

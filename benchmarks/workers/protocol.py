@@ -7,11 +7,19 @@ import sys
 import time
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any
 
 CASE = SimpleNamespace(**json.loads(sys.argv[1]))
 
 
 _device_peaks: list[Callable[[], int]] = []
+
+
+def training_settings() -> dict[str, Any]:
+    """The overrides that make gpt-mesh train the case without end, and do nothing else."""
+    shape = {"train_batch_size": CASE.batch, "n_ctx": CASE.n_ctx, "precision": CASE.precision}
+    endless = {"train_steps": 10**6, "steps_per_checkpoint": 0, "steps_per_sample": 0, "eval_steps": 0}
+    return endless | shape | CASE.overrides
 
 
 def watch_device(peak: Callable[[], int]) -> None:

@@ -1,4 +1,8 @@
-"""GPT-2 in PyTorch at its best: its own attention kernel, fused AdamW, autocast, a padded vocabulary, free data."""
+"""GPT-2 in PyTorch at its best: its own attention kernel, fused AdamW, autocast, a padded vocabulary, free data.
+
+It has the exact GELU and GPT-2's initial weights, or if the case is `plain`, the tanh GELU and PyTorch's own.
+Which is faster depends on the machine.
+"""
 
 import math
 from pathlib import Path
@@ -18,7 +22,7 @@ class Block(nn.Module):
         self.norms = nn.ModuleList(nn.LayerNorm(width, bias=bias) for _ in range(2))
         self.qkv, self.mix = nn.Linear(width, 3 * width, bias), nn.Linear(width, width, bias)
         self.up, self.down = nn.Linear(width, 4 * width, bias), nn.Linear(4 * width, width, bias)
-        for layer in self.qkv, self.mix, self.up, self.down:
+        for layer in () if CASE.plain else (self.qkv, self.mix, self.up, self.down):
             nn.init.normal_(
                 layer.weight,
                 std=0.02 / (math.sqrt(2 * CASE.n_layer) if layer in (self.mix, self.down) else 1),
@@ -27,8 +31,7 @@ class Block(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         q, k, v = self.qkv(self.norms[0](x)).unflatten(2, (3, CASE.n_head, -1)).permute(2, 0, 3, 1, 4)
         x = x + self.mix(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
-        # The exact form, which is PyTorch's faster one.
-        return x + self.down(F.gelu(self.up(self.norms[1](x))))
+        return x + self.down(F.gelu(self.up(self.norms[1](x)), approximate="tanh" if CASE.plain else "none"))
 
 
 class Gpt(nn.Module):
