@@ -9,8 +9,6 @@ from gpt_mesh.cli import arguments
 from gpt_mesh.config import limits
 from gpt_mesh.config.declare import show
 from gpt_mesh.errors import InputError
-from gpt_mesh.training import comparison
-from gpt_mesh.training.run_log import RunLog
 
 _FORMATS = {
     "step": ",",
@@ -28,7 +26,10 @@ def add(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    plot = None if args.plot is None else _checked_plot(os.path.expanduser(args.plot))
+    from gpt_mesh.training import comparison
+    from gpt_mesh.training.run_log import RunLog
+
+    plot = None if args.plot is None else _checked_plot(os.path.expanduser(args.plot), comparison.MARK)
     # `runs/*` also names the picture of an earlier call, if that is in the same folder.
     names = [name for name in args.runs if not (plot and os.path.abspath(name) == os.path.abspath(plot))]
     runs = [comparison.Summary.of(name, RunLog.read(os.path.expanduser(name))) for name in names or args.runs]
@@ -43,11 +44,11 @@ def run(args: argparse.Namespace) -> None:
         print(_table(rows))
 
 
-def _checked_plot(path: str) -> str:
+def _checked_plot(path: str, mark: str) -> str:
     if not path.lower().endswith(".svg"):
         raise InputError(f"--plot: the picture is SVG, so {show(path)} must end in .svg, such as sweep.svg.")
     if files.exists(path) and not (
-        files.is_file(path) and comparison.MARK.encode() in files.read_limited(path, limits.SETTINGS_BYTES)
+        files.is_file(path) and mark.encode() in files.read_limited(path, limits.SETTINGS_BYTES)
     ):
         raise InputError(
             f"--plot: {path} is there, and compare did not draw it. Remove it, or name another file."
