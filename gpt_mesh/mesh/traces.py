@@ -18,8 +18,7 @@ def shared(function: Callable[..., Any], jit_compile: bool = False) -> Callable[
     def call(*args: Any, **kwargs: Any) -> Any:
         global _forgotten
         # TensorFlow still tells apart the calls that this key does not.
-        tensors = filter(tf.is_tensor, tf.nest.flatten((args, kwargs)))
-        key = function, jit_compile, tuple((str(x.shape), x.dtype) for x in tensors)
+        key = function, jit_compile, tuple(map(_trace_type, tf.nest.flatten((args, kwargs))))
         traced = _traces.pop(key, None) or tf.function(function, jit_compile=jit_compile, autograph=False)
         _traces[key] = traced
         for old in list(_traces)[:-MOST_TRACES]:
@@ -28,6 +27,12 @@ def shared(function: Callable[..., Any], jit_compile: bool = False) -> Callable[
         return traced(*args, **kwargs)
 
     return call
+
+
+def _trace_type(x: Any) -> Hashable:
+    if tf.is_tensor(x):
+        return str(x.shape), x.dtype
+    return x if isinstance(x, Hashable) else None
 
 
 def release_kernels() -> None:

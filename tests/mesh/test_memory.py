@@ -33,6 +33,16 @@ def test_dropped_estimators_leave_no_weights_and_a_bounded_number_of_functions(m
     assert counts[0] >= counts[1]
 
 
+def test_traces_that_differ_only_in_a_constant_are_forgotten_too(monkeypatch):
+    monkeypatch.setattr(traces, "_traces", {})
+    monkeypatch.setattr(traces, "_forgotten", 0)
+    monkeypatch.setattr(traces, "MOST_TRACES", 2)
+    traced = []
+    times = traces.shared(lambda x, factor: traced.append(factor) or x * factor)
+    assert [int(times(tf.constant(2), factor)) for factor in (1, 2, 3, 3, 1)] == [2, 4, 6, 6, 2]
+    assert traced == [1, 2, 3, 1]
+
+
 def test_compiled_kernels_can_be_dropped_and_come_back():
     if not hardware.has_cpu_compiler():
         pytest.skip("TensorFlow's TPU build has no XLA for CPUs")
