@@ -45,6 +45,11 @@ def cpu_flags() -> frozenset[str]:
     return frozenset()
 
 
+def has_amx() -> bool:
+    """Whether bfloat16 matmuls run on Intel's matrix units, which favour other shapes than vector units do."""
+    return "amx_bf16" in cpu_flags() and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0"
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

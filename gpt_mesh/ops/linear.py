@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpt_mesh import runtime
 from gpt_mesh.config.layout import Layout
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import JitMode, barrier, current_gpu, current_mode
@@ -73,6 +74,13 @@ def times_transposed(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     return tf.matmul(a, b, transpose_b=True)
 
 
+def transposed_times(a: tf.Tensor, b: tf.Tensor, transpose_b: bool = False) -> tf.Tensor:
+    """a transposed times b. For AMX a is copied first, since oneDNN reads it transposed at half the speed."""
+    if current_mode() is JitMode.KERNELS and a.dtype == tf.bfloat16 and runtime.has_amx():
+        return tf.matmul(tf.transpose(a), b, transpose_b=transpose_b)
+    return tf.matmul(a, b, transpose_a=True, transpose_b=transpose_b)
+
+
 class _Matmul(Operation):
     def __init__(self, a: mtf.Tensor, b: mtf.Tensor) -> None:
         self._shared = _shared(a, b)
@@ -120,7 +128,10 @@ def _product(
     a, b = (
         tf.reshape(x, [inner, -1] if lead else [-1, inner]) for x, lead in zip(slices, leads, strict=True)
     )
-    product = tf.matmul(a, b, leads[0], not leads[1]) if any(leads) else times_transposed(a, b)
+    if leads[0]:
+        product = transposed_times(a, b, transpose_b=not leads[1])
+    else:
+        product = tf.matmul(a, b) if leads[1] else times_transposed(a, b)
     return tf.reshape(product, slice_shape(layout, result.shape.dims))
 
 

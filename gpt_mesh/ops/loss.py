@@ -13,7 +13,7 @@ from gpt_mesh.mesh.jit import JitMode, barrier, current_gpu, current_mode, fused
 from gpt_mesh.mesh.shim import mtf, tf, widening_matmul, xla_ops
 from gpt_mesh.ops.elementwise import accumulate, add, soft_cap_slope, soft_capped
 from gpt_mesh.ops.kernel import kernel
-from gpt_mesh.ops.linear import matmul
+from gpt_mesh.ops.linear import matmul, transposed_times
 from gpt_mesh.ops.operation import Cost, Operation, slice_size, spec_of, sum_traffic
 from gpt_mesh.ops.weights import is_frozen
 
@@ -198,7 +198,7 @@ def _table_gradient(d_raw: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     """A chunk's gradient of the table. On a GPU it is float32, so that cuBLAS adds it to the sum in place."""
     if current_gpu():
         return widening_matmul(d_raw, x)
-    return tf.matmul(d_raw, x, transpose_a=True)
+    return transposed_times(d_raw, x)
 
 
 def finished(logits: Logits) -> tf.Tensor:

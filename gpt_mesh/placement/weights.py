@@ -1,15 +1,16 @@
 """One device's parameters during a program: read for the graph, and their gradients collected."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gpt_mesh import ops
 from gpt_mesh.config.layout import Axes
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import JitMode, barrier, current_mode
-from gpt_mesh.mesh.shim import tf
+from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.mesh.stacks import row
 from gpt_mesh.ops.elementwise import accumulate
+from gpt_mesh.ops.weights import Read
 from gpt_mesh.placement.storage import Storage
 
 
@@ -81,11 +82,17 @@ class DeviceWeights:
         return tied[: len(tensors)]
 
     def _with_rows(self, name: str, rows: tf.IndexedSlices) -> tf.Tensor:
-        total = tf.cast(self.gradients[name], tf.float32)
+        total = self.gradients[name]
         # Added in place, since a CPU's scatter copies the table; but an earlier micro-batch's total may be a constant.
-        if current_mode() is JitMode.KERNELS and name in self._accumulated:
+        if current_mode() is not JitMode.KERNELS or name not in self._accumulated:
+            return tf.tensor_scatter_nd_add(tf.cast(total, tf.float32), rows.indices[:, None], rows.values)
+        if total.dtype == tf.float32:
             return tf.raw_ops.InplaceAdd(x=total, i=rows.indices, v=rows.values)
-        return tf.tensor_scatter_nd_add(total, rows.indices[:, None], rows.values)
+        # Only the touched rows are widened. Each is rounded once, however often its token occurs.
+        ids, places = tf.unique(rows.indices)
+        sums = tf.math.unsorted_segment_sum(rows.values, places, tf.size(ids))
+        sums += tf.cast(tf.gather(total, ids), tf.float32)
+        return tf.raw_ops.InplaceUpdate(x=total, i=ids, v=tf.cast(sums, total.dtype))
 
     def summed_gradients(self, parameters: Mapping[str, ops.Parameter]) -> dict[str, tf.Tensor]:
         """The totals over all devices, sharded like the optimizer's state."""
@@ -102,6 +109,18 @@ class DeviceWeights:
         return dict(
             zip(axes, device.sum_each([totals[name] for name in axes], list(axes.values())), strict=True)
         )
+
+
+def cast_once(
+    storage: Storage, slices: Mapping[str, Any], operations: Iterable[mtf.Operation]
+) -> dict[tuple[str, tf.DType], tf.Tensor]:
+    """The weights that `operations` read, for several passes to share. Those that would not fit whole are left out."""
+    reads = dict.fromkeys((op.parameter, op.outputs[0].dtype) for op in operations if isinstance(op, Read))
+    return {
+        (parameter.name, dtype): tf.cast(slices[parameter.name].read_value(), dtype)
+        for parameter, dtype in reads
+        if not storage.is_gathered(parameter)
+    }
 
 
 def optimizer_only_shards(storage: Storage, parameters: Mapping[str, ops.Parameter]) -> dict[str, int]:

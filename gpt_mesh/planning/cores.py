@@ -4,19 +4,27 @@ import os
 
 from gpt_mesh import runtime
 from gpt_mesh.config import Config
+from gpt_mesh.mesh.cluster import process_place
 
 _SMALL_MATMUL = 1 << 25  # Multiplications in one projection of a step.
 _LEAST_ELEMENTS = 1 << 14  # Of the residual stream, in each micro-batch.
 _MOST_MICRO_BATCHES = 4  # Limited because each is another copy of the graph.
+_SMALL_ON_AMX = 1 << 31  # Up to about this size, oneDNN often gives a matmul on AMX only one core.
+_ROWS_ON_AMX = range(512, 1025)  # For each core. With fewer, reading the weights dominates.
 
 
 def concurrent_micro_batches(config: Config) -> int:
     """The number of parts of a small batch that one CPU device takes side by side."""
-    width, elements = config.model.n_embd, config.batch_size * config.model.n_ctx * config.model.n_embd
-    if elements * width > _SMALL_MATMUL or config.mesh.tokens_per_mb_per_replica:
+    if config.mesh.tokens_per_mb_per_replica:
         return 1
-    most = min(runtime.cores(), _MOST_MICRO_BATCHES, elements // _LEAST_ELEMENTS)
-    return max((count for count in range(1, most + 1) if config.batch_size % count == 0), default=1)
+    width, rows, cores = config.model.n_embd, config.batch_size * config.model.n_ctx, runtime.cores()
+    if rows * width**2 <= _SMALL_MATMUL:
+        most = min(cores, _MOST_MICRO_BATCHES, rows * width // _LEAST_ELEMENTS)
+        return max((count for count in range(1, most + 1) if config.batch_size % count == 0), default=1)
+    uses_amx = runtime.has_amx() and config.mesh.precision in ("auto", "bfloat16")
+    is_small = rows * width**2 <= _SMALL_ON_AMX and rows // cores in _ROWS_ON_AMX
+    fills_cores = cores <= _MOST_MICRO_BATCHES and config.batch_size % cores == 0
+    return cores if uses_amx and is_small and fills_cores and process_place()[1] == 1 else 1
 
 
 def dedicate_process(config: Config) -> None:

@@ -147,7 +147,8 @@ def _batched(config: Config, hardware: Hardware, layout: Layout) -> Plan:
         ):
             batching = Batching(config.batch_size // count, count, concurrent=True)
         if hardware.kind == "CPU" and not config.mesh.recompute_grad:
-            residual = batching.micro_batch * config.model.n_ctx * config.model.n_embd
+            rows = batching.size if batching.concurrent else batching.micro_batch
+            residual = rows * config.model.n_ctx * config.model.n_embd
             batching = replace(batching, selective_recompute=residual >= SELECTIVE_RECOMPUTE_ELEMENTS)
         plan = Plan.of(config, hardware, layout, batching)
         if plan.fits or batching.micro_batch == 1 or not _accumulates_freely(config, hardware, layout):

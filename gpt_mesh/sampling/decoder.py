@@ -11,9 +11,8 @@ from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.model import Tokens, gpt
 from gpt_mesh.ops.elementwise import soft_capped
 from gpt_mesh.ops.linear import times_transposed
-from gpt_mesh.ops.weights import Read
 from gpt_mesh.placement import PlacedModel
-from gpt_mesh.placement.weights import DeviceWeights
+from gpt_mesh.placement.weights import DeviceWeights, cast_once
 from gpt_mesh.sampling.cache import EmptyCache, FedCache
 from gpt_mesh.sampling.choose import choose, with_seen
 
@@ -52,10 +51,8 @@ class Decoder:
         graph, tokens = self._graph(device, (rows, 1), is_packed=False)
         cache = FedCache(tokens.positions, length)
         head, _ = gpt(graph, self.model.settings, tokens, self.model.dtype, cache=cache)
-        weights, numbers = (
-            _cast_once(self.model, device, slices, graph.needed(head.tensors)),
-            inputs["numbers"],
-        )
+        cast = cast_once(self.model.storage, slices, graph.needed(head.tensors))
+        weights, numbers = DeviceWeights(device, self.model.storage, slices, cast=cast), inputs["numbers"]
 
         def body(step: tf.Tensor, drawn: tf.Tensor, state: dict) -> tuple:
             positions, buffers = tf.minimum(state["position"], length - 1), dict(state["cache"])
@@ -86,16 +83,3 @@ class Decoder:
         logits = logits if bias is None else tf.cast(logits, tf.float32) + bias
         logits = soft_capped(logits, self.model.settings.logit_softcap)
         return device.gather(logits, device.layout.axes_of("vocab"), 1)[:, : self.n_tokens]
-
-
-def _cast_once(
-    model: PlacedModel, device: Device, slices: Mapping[str, Any], operations: list
-) -> DeviceWeights:
-    """Casts the weights before the loop over tokens. Those that would not fit whole are still gathered in it."""
-    reads = dict.fromkeys((op.parameter, op.outputs[0].dtype) for op in operations if isinstance(op, Read))
-    cast = {
-        (parameter.name, dtype): tf.cast(slices[parameter.name].read_value(), dtype)
-        for parameter, dtype in reads
-        if not model.storage.is_gathered(parameter)
-    }
-    return DeviceWeights(device, model.storage, slices, cast=cast)

@@ -12,7 +12,7 @@ from gpt_mesh.mesh.shim import tf
 from gpt_mesh.mesh.variables import Sharding
 from gpt_mesh.optim import Step, Update, apply_updates
 from gpt_mesh.placement.buckets import BucketedWeights
-from gpt_mesh.placement.weights import DeviceWeights, optimizer_only_shards
+from gpt_mesh.placement.weights import DeviceWeights, cast_once, optimizer_only_shards
 from gpt_mesh.step.graph import TrainingGraph
 from gpt_mesh.step.pipeline import Pipeline
 from gpt_mesh.step.records import Metrics, Scalars
@@ -81,8 +81,8 @@ class TrainStep:
         def lowered(batch: dict, weights: DeviceWeights) -> tuple[tf.Tensor, DeviceWeights]:
             return self._graph.lower(device, weights, batch, scale), weights
 
-        def add(batch: dict, gradients: dict) -> tuple[tf.Tensor, DeviceWeights]:
-            return lowered(batch, DeviceWeights(device, self._storage, state, gradients))
+        def add(batch: dict, gradients: dict, cast: dict | None = None) -> tuple[tf.Tensor, DeviceWeights]:
+            return lowered(batch, DeviceWeights(device, self._storage, state, gradients, cast))
 
         if device.layout.axes_of("layers"):
             return Pipeline(self._graph, device, state, part, scale).run()
@@ -92,7 +92,8 @@ class TrainStep:
             )
 
         if self._batching.concurrent:
-            losses, each = zip(*(add(part(index), {}) for index in range(count)), strict=True)
+            cast = cast_once(self._storage, state, self._graph.graph.needed([self._graph.losses]))
+            losses, each = zip(*(add(part(index), {}, cast) for index in range(count)), strict=True)
             totals = {name: _sum([weights.gradients[name] for weights in each]) for name in self._parameters}
             return tf.add_n(losses), DeviceWeights(device, self._storage, state, totals)
 
@@ -162,4 +163,11 @@ def _sums_of_squares(x: tf.Tensor, is_stack: bool) -> tf.Tensor:
 
 
 def _sum(tensors: list[tf.Tensor]) -> tf.Tensor:
-    return tf.add_n([tf.cast(x, tf.float32) for x in tensors])
+    """In the type that the whole batch's gradient would have."""
+    # Unlike a compiled kernel, a plain sum reuses the memory of an operand.
+    return tf.add_n(tensors) if tensors[0].dtype == tf.float32 else _rounded_sum(tensors)
+
+
+@jit.fused
+def _rounded_sum(tensors: list[tf.Tensor]) -> tf.Tensor:
+    return tf.cast(tf.add_n([tf.cast(x, tf.float32) for x in tensors]), tensors[0].dtype)
