@@ -9,7 +9,8 @@ from gpt_mesh.mesh.cluster import process_place
 _SMALL_MATMUL = 1 << 25  # Multiplications in one projection of a step.
 _LEAST_ELEMENTS = 1 << 14  # Of the residual stream, in each micro-batch.
 _MOST_MICRO_BATCHES = 4  # Limited because each is another copy of the graph.
-_SMALL_ON_AMX = 1 << 31  # Up to about this size, oneDNN often gives a matmul on AMX only one core.
+# On Xeons with AMX, oneDNN shares out larger matmuls badly too: in bfloat16 it often gives them one core.
+_SMALL_ON_AMX = 1 << 23  # Layers times width squared. Limited because each core holds its own gradients.
 _ROWS_ON_AMX = range(512, 1025)  # For each core. With fewer, reading the weights dominates.
 
 
@@ -21,10 +22,9 @@ def concurrent_micro_batches(config: Config) -> int:
     if rows * width**2 <= _SMALL_MATMUL:
         most = min(cores, _MOST_MICRO_BATCHES, rows * width // _LEAST_ELEMENTS)
         return max((count for count in range(1, most + 1) if config.batch_size % count == 0), default=1)
-    uses_amx = runtime.has_amx() and config.mesh.precision in ("auto", "bfloat16")
-    is_small = rows * width**2 <= _SMALL_ON_AMX and rows // cores in _ROWS_ON_AMX
+    is_small = config.model.n_layer * width**2 <= _SMALL_ON_AMX and rows // cores in _ROWS_ON_AMX
     fills_cores = cores <= _MOST_MICRO_BATCHES and config.batch_size % cores == 0
-    return cores if uses_amx and is_small and fills_cores and process_place()[1] == 1 else 1
+    return cores if runtime.has_amx() and is_small and fills_cores and process_place()[1] == 1 else 1
 
 
 def dedicate_process(config: Config) -> None:

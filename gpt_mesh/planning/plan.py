@@ -138,19 +138,19 @@ def _accumulates_freely(config: Config, hardware: Hardware, layout: Layout) -> b
 
 def _batched(config: Config, hardware: Hardware, layout: Layout) -> Plan:
     most = _most_rows(config, hardware, layout)
+    parts = concurrent_micro_batches(config) if hardware.kind == "CPU" and layout.size == 1 else 1
     while True:
         batching = Batching.of(layout.share(config.batch_size), most)
-        if (
-            hardware.kind == "CPU"
-            and layout.size == batching.count == 1
-            and (count := concurrent_micro_batches(config)) > 1
-        ):
-            batching = Batching(config.batch_size // count, count, concurrent=True)
+        if batching.count == 1 and parts > 1:
+            batching = Batching(config.batch_size // parts, parts, concurrent=True)
         if hardware.kind == "CPU" and not config.mesh.recompute_grad:
             rows = batching.size if batching.concurrent else batching.micro_batch
             residual = rows * config.model.n_ctx * config.model.n_embd
             batching = replace(batching, selective_recompute=residual >= SELECTIVE_RECOMPUTE_ELEMENTS)
         plan = Plan.of(config, hardware, layout, batching)
+        if batching.concurrent and not plan.fits:
+            parts = 1
+            continue
         if plan.fits or batching.micro_batch == 1 or not _accumulates_freely(config, hardware, layout):
             return plan
         cost = plan.estimate

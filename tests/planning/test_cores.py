@@ -1,6 +1,7 @@
 """Parts of a batch side by side, and the forms that bfloat16 takes on a CPU."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from support import gradients_of, perturbed, random_ids, relative_error, small
 
 from gpt_mesh import Config, Estimator, runtime
 from gpt_mesh.planning.cores import concurrent_micro_batches, dedicate_process
+from gpt_mesh.planning.machine import Machine
+from gpt_mesh.planning.plan import make_plan
 from gpt_mesh.step.graph import Batching
 
 
@@ -24,11 +27,11 @@ def pretend(monkeypatch, cores=2, amx=True):
         ({"cores": 4}, {"train_batch_size": 8}, 4),
         ({"amx": False}, {}, 1),
         ({"cores": 8}, {"train_batch_size": 8, "n_ctx": 384}, 1),
-        ({}, {"precision": "float32"}, 1),
+        ({}, {"precision": "float32"}, 2),
         ({}, {"train_batch_size": 5}, 1),
         ({}, {"train_batch_size": 2}, 1),
         ({}, {"train_batch_size": 16}, 1),
-        ({}, {"n_embd": 2304}, 1),
+        ({}, {"n_layer": 24}, 1),
     ],
 )
 def test_on_amx_a_larger_model_gives_each_core_a_part_or_keeps_its_threads(
@@ -40,6 +43,16 @@ def test_on_amx_a_larger_model_gives_each_core_a_part_or_keeps_its_threads(
     dedicate_process(config)
     assert concurrent_micro_batches(config) == count
     assert os.environ.get("TF_NUM_INTRAOP_THREADS") == ("1" if count > 1 else None)
+
+
+def test_parts_side_by_side_give_way_where_only_the_whole_batch_fits(monkeypatch):
+    pretend(monkeypatch)
+    config = small(n_embd=768, n_layer=2, n_ctx=256)
+    hardware = Machine(config).hardware
+    roomy = make_plan(config, hardware)
+    tight = make_plan(config, replace(hardware, memory=roomy.estimate.memory - 1))
+    assert roomy.batching.concurrent and not tight.batching.concurrent
+    assert tight.fits
 
 
 def test_a_process_among_several_keeps_its_threads(monkeypatch):
