@@ -96,7 +96,7 @@ class _Checks:
 
     def _attention(self) -> Verdict:
         mesh = self._machine.mesh(self._base, Layout((("x", self.devices.count),)))
-        precision = self._machine.hardware.precision
+        precision = self._timed.graph.precision
         errors, supported, used = zip(
             *(attention.measure(mesh, tf.as_dtype(precision), masked) for masked in (False, True)),
             strict=True,
