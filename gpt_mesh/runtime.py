@@ -45,9 +45,17 @@ def cpu_flags() -> frozenset[str]:
     return frozenset()
 
 
+def has_native_bfloat16() -> bool:
+    return has_amx() or _onednn_has("avx512_bf16")
+
+
 def has_amx() -> bool:
     """Whether bfloat16 matmuls run on Intel's matrix units, which favour other shapes than vector units do."""
-    return "amx_bf16" in cpu_flags() and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0"
+    return _onednn_has("amx_bf16")
+
+
+def _onednn_has(flag: str) -> bool:
+    return flag in cpu_flags() and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0"
 
 
 def cores() -> int:

@@ -96,18 +96,11 @@ def choose_precision(precision: str, kind: str) -> str:
     if kind == "GPU":
         capability = compute_capability(kind) or (0, 0)
         return "bfloat16" if capability >= (8, 0) else "float16" if capability >= (7, 0) else "float32"
-    return "bfloat16" if kind == "TPU" or (kind == "CPU" and has_native_bfloat16()) else "float32"
+    return "bfloat16" if kind == "TPU" or (kind == "CPU" and runtime.has_native_bfloat16()) else "float32"
 
 
 def compute_capability(kind: str) -> tuple[int, int] | None:
     return _details(kind).get("compute_capability") if kind == "GPU" else None
-
-
-def has_native_bfloat16() -> bool:
-    return (
-        bool({"avx512_bf16", "amx_bf16"} & runtime.cpu_flags())
-        and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0"
-    )
 
 
 @functools.cache
