@@ -195,7 +195,7 @@ def test_lambada_without_a_file_comes_from_tfds_and_says_so(monkeypatch):
         ("a.jsonl", b'\xef\xbb\xbf{"text": "caf\xc3\xa9 au lait"}\r\n\r\n'),
         ("a.jsonl", '{"text": "café au lait"}\n'.encode("utf-16")),
         ("a.json", '[\n {"text": "café au lait "}\n]'.encode()),
-        ("a.jsonl.gz", gzip.compress('{"text": "café au lait"}'.encode())),
+        ("a.jsonl.gz", gzip.compress('{"text": "café au lait"}'.encode(), mtime=0)),  # Or the id would vary.
         ("a.txt", "café au lait\r\n".encode()),
         ("a.txt", '{"text": "café au lait"}\n'.encode()),
     ],
