@@ -21,6 +21,8 @@ def lower(args: argparse.Namespace) -> None:
     from gpt_mesh.planning.hardware import named_hardware
     from gpt_mesh.planning.plan import make_plan
 
+    if Path(args.lowered[0]).exists():
+        sys.exit(f"{args.lowered[0]}: exists already. Remove it, or give --lowered another name.")
     case = training_case(args, "bfloat16", shapes(args)[0])
     sizes = {"train_batch_size": case["batch"], "n_ctx": case["n_ctx"], "n_vocab": case["n_vocab"]}
     config = Config.load(args.config, **sizes, precision="bfloat16", **parse_overrides(args.set))
