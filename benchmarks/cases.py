@@ -17,7 +17,7 @@ GPT_MESH = [sys.executable, "-m", "gpt_mesh"]
 
 
 def shapes(args: argparse.Namespace) -> list[str]:
-    return args.shape or ["12x64" if args.config == "tiny" else "4x256"]
+    return args.shape or ["12x64" if args.config.startswith("tiny") else "4x256"]
 
 
 def training_case(args: argparse.Namespace, precision: str, shape: str, **overrides: Any) -> dict[str, Any]:

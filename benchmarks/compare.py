@@ -10,6 +10,7 @@ from rounds import Contender, interleave, print_table
 from wall_clock import depth, race, recipes, start
 
 from gpt_mesh.accelerators import nvidia_gpu_present
+from gpt_mesh.config.reading import parse_overrides
 
 
 def train(args: argparse.Namespace) -> None:
@@ -72,6 +73,18 @@ def devices(args: argparse.Namespace) -> None:
         print_table(f"{args.config}, batch {shape}, {precision}", contenders)
 
 
+def scan(args: argparse.Namespace) -> None:
+    """Layers in a loop against unrolled ones; --set changes keys."""
+    shape, overrides = shapes(args)[0], parse_overrides(args.set)
+    for precision in args.precision:
+        contenders = [
+            Contender(name, "ours.py", training_case(args, precision, shape, **overrides, scan_layers=loops))
+            for name, loops in (("in a loop", True), ("unrolled", False))
+        ]
+        interleave(contenders, args.rounds)
+        print_table(f"{args.config}, batch {shape}, {precision}", contenders)
+
+
 def stages(args: argparse.Namespace) -> None:
     """Two pipeline stages with 8 micro-batches against data parallelism, on a model of bytes, whose head is small."""
     shape = (args.shape or ["32x256"])[0]
@@ -104,7 +117,7 @@ def context(args: argparse.Namespace) -> None:
 def main() -> None:
     tasks = {
         task.__name__: task
-        for task in (train, lora, devices, stages, context, start, depth, race, recipes, lower, replay)
+        for task in (train, lora, devices, scan, stages, context, start, depth, race, recipes, lower, replay)
     }
     epilog = "\n".join(f"{name:9}{task.__doc__}" for name, task in tasks.items())
     parser = argparse.ArgumentParser(
@@ -121,11 +134,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="in a round")
     parser.add_argument("--lowered", nargs="+", metavar="FILE", help="for lower and replay")
-    parser.add_argument("--set", nargs="+", default=[], metavar="key=value", help="for lower")
+    parser.add_argument("--set", nargs="+", default=[], metavar="key=value", help="for lower and scan")
     args = parser.parse_args()
     is_lowered = args.task in ("lower", "replay")
-    if is_lowered != bool(args.lowered) or (args.set and args.task != "lower"):
-        parser.error("lower and replay need --lowered FILE, and no other task takes that; --set is for lower")
+    if is_lowered != bool(args.lowered):
+        parser.error("lower and replay need --lowered FILE, and no other task takes that")
+    if args.set and args.task not in ("lower", "scan"):
+        parser.error("--set is for lower and scan")
     if args.task in ("race", "recipes") and not args.data:
         parser.error(f"{args.task} needs --data, a text file such as tiny Shakespeare")
     if not args.precision and not is_lowered:
