@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpt_mesh.mesh import traces
-from gpt_mesh.mesh.shim import tf, xla_ops
+from gpt_mesh.mesh.shim import is_compiling, tf, xla_ops
 
 
 class JitMode(enum.Enum):
@@ -126,5 +126,12 @@ def after(tensors: Sequence[tf.Tensor]) -> tf.Operation:
 def barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """An optimization barrier: the same values, across which XLA can neither move nor merge computations."""
     if current_mode() in (JitMode.WHOLE, JitMode.CLUSTERS):
+        return xla_ops.xla_optimization_barrier(list(tensors))
+    return list(tensors)
+
+
+def materialized(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The same values, stored. A CPU's kernel would compute them again for each element that they broadcast to."""
+    if current_mode() is JitMode.KERNELS and is_compiling():
         return xla_ops.xla_optimization_barrier(list(tensors))
     return list(tensors)

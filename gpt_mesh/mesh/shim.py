@@ -154,6 +154,11 @@ def drop_eager_kernels() -> None:
     context.context().clear_kernel_cache()
 
 
+def is_compiling() -> bool:
+    """Whether the function that is being traced is one that XLA compiles whole."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def widening_matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     """`a` transposed times `b`, in float32 whatever their type. Only for XLA."""
     numbers = xla_data_pb2.DotDimensionNumbers(lhs_contracting_dimensions=[0], rhs_contracting_dimensions=[0])
