@@ -7,6 +7,7 @@ from protocol import CASE, report, serve, training_settings, wait_for_round, wat
 
 import gpt_mesh
 from gpt_mesh import Config, Hook, accelerators, runtime
+from gpt_mesh.inputs import Inputs
 from gpt_mesh.planning.cores import dedicate_process
 
 ON_GPU = accelerators.nvidia_gpu_present()
@@ -33,7 +34,7 @@ class Rounds(Hook):
 
 def train() -> None:
     config = Config.load(CASE.config, **training_settings())
-    dedicate_process(config)  # As `gpt-mesh train` does.
+    dedicate_process(Inputs.of(config).config)  # As `gpt-mesh train` does.
     gpt_mesh.Estimator(config).train(hooks=[Rounds()])
 
 

@@ -10,8 +10,9 @@ _SMALL_MATMUL = 1 << 25  # Multiplications in one projection of a step.
 _LEAST_ELEMENTS = 1 << 14  # Of the residual stream, in each micro-batch.
 _MOST_MICRO_BATCHES = 4  # Limited because each is another copy of the graph.
 # On Xeons with AMX, oneDNN shares out larger matmuls badly too: in bfloat16 it often gives them one core.
-_SMALL_ON_AMX = 1 << 23  # Layers times width squared. Limited because each core holds its own gradients.
+_SMALL_ON_AMX = 10**7  # Layers times width squared. Limited because each core holds its own gradients.
 _ROWS_ON_AMX = range(512, 1025)  # For each core. With fewer, reading the weights dominates.
+_ROWS_WITH_LORA = range(128, 1025)  # Adapters' matmuls are thin, and their gradients cost nothing to sum.
 
 
 def concurrent_micro_batches(config: Config) -> int:
@@ -22,7 +23,8 @@ def concurrent_micro_batches(config: Config) -> int:
     if rows * width**2 <= _SMALL_MATMUL:
         most = min(cores, _MOST_MICRO_BATCHES, rows * width // _LEAST_ELEMENTS)
         return max((count for count in range(1, most + 1) if config.batch_size % count == 0), default=1)
-    is_small = config.model.n_layer * width**2 <= _SMALL_ON_AMX and rows // cores in _ROWS_ON_AMX
+    gainful = _ROWS_WITH_LORA if config.tuning.lora_rank else _ROWS_ON_AMX
+    is_small = config.model.n_layer * width**2 <= _SMALL_ON_AMX and rows // cores in gainful
     fills_cores = cores <= _MOST_MICRO_BATCHES and config.batch_size % cores == 0
     return cores if runtime.has_amx() and is_small and fills_cores and process_place()[1] == 1 else 1
 

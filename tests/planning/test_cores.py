@@ -30,6 +30,8 @@ def pretend(monkeypatch, cores=2, amx=True):
         ({}, {"precision": "float32"}, 2),
         ({}, {"train_batch_size": 5}, 1),
         ({}, {"train_batch_size": 2}, 1),
+        ({}, {"train_batch_size": 2, "lora_rank": 8}, 2),
+        ({}, {"n_layer": 30, "n_embd": 576, "n_head": 9}, 2),
         ({}, {"train_batch_size": 16}, 1),
         ({}, {"n_layer": 24}, 1),
     ],
