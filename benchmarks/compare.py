@@ -143,6 +143,8 @@ def main() -> None:
         parser.error("--set is for lower and scan")
     if args.task in ("race", "recipes") and not args.data:
         parser.error(f"{args.task} needs --data, a text file such as tiny Shakespeare")
+    if args.precision and (is_lowered or args.task in ("start", "depth", "recipes")):
+        parser.error(f"{args.task} chooses its own precision; leave out --precision")
     if not args.precision and not is_lowered:
         plan = subprocess.check_output([*GPT_MESH, "plan", "tiny", "--json", "--no-measure"])
         args.precision = ["float32"] + ["bfloat16"] * (json.loads(plan)["precision"] == "bfloat16")
