@@ -14,6 +14,8 @@ from gpt_mesh.errors import InputError
 from gpt_mesh.evaluation.request import Request
 from gpt_mesh.evaluation.scorer import checked_ids
 from gpt_mesh.export import formats, output
+from gpt_mesh.exporting import exported
+from gpt_mesh.held_out import InputFn
 from gpt_mesh.hook import Hook
 from gpt_mesh.inputs import Inputs
 from gpt_mesh.mesh.cluster import process_place
@@ -21,7 +23,7 @@ from gpt_mesh.mesh.faults import plain_errors
 from gpt_mesh.sampling import filling
 from gpt_mesh.sampling.options import SamplingOptions
 from gpt_mesh.sampling.prompts import Prompt, as_prompts
-from gpt_mesh.session import InputFn, Session
+from gpt_mesh.session import Session
 from gpt_mesh.training import clock, ending
 from gpt_mesh.training.hooks.best import stops_early
 from gpt_mesh.training.run import Run
@@ -137,7 +139,7 @@ class Estimator:
         if session.reads_from_files and not writes:
             return
         output.check(folder, format, overwrite)
-        model = session.exported(writes)
+        model = exported(session, writes)
         with plain_errors():
             formats.write(model, folder, format, dtype)
         if writes and model.tokenizer is None:

@@ -15,6 +15,7 @@ from gpt_mesh.checkpoint.vocabulary import with_vocabulary_of
 from gpt_mesh.config import Config, budget
 from gpt_mesh.console import note
 from gpt_mesh.data import Corpus, open_corpus
+from gpt_mesh.documents.reading import ReadOptions
 from gpt_mesh.errors import InputError
 from gpt_mesh.evaluation.items import read_items
 from gpt_mesh.tokenizer import Tokenizer, load_tokenizer
@@ -46,7 +47,7 @@ class Inputs:
         if not config.run.init_from:
             return cls(config, None, False)
         source = origin or lookup.open_model(config.run.init_from, fallback=config)
-        source = with_vocabulary_of(config, source)
+        config, source = with_vocabulary_of(config, source)
         shaped = settings.with_shape_of(config, source)
         if config.given.get("n_ctx", 0) > shaped.model.n_ctx:
             note(
@@ -226,6 +227,7 @@ class Inputs:
             shuffle=data.shuffle,
             packed=data.pack_examples is not False,
             adapt=self._adapt,
+            reading=ReadOptions.of(data),
             resumed=self.source.progress.data_fingerprint if self.source and self.resumes else None,
         )
         if corpus.has_examples:

@@ -1,42 +1,38 @@
-"""A model on its mesh, with its tokenizer. This is the only place where weights are restored or initialized."""
+"""A model on its mesh, with its tokenizer."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpt_mesh import ops
-from gpt_mesh.checkpoint import adapters, lookup, native, settings
+from gpt_mesh.checkpoint import adapters, settings
 from gpt_mesh.checkpoint.hugging_face import HuggingFaceModel, safetensors
-from gpt_mesh.checkpoint.source import DamagedError, Progress, Source
+from gpt_mesh.checkpoint.source import Progress, Source
 from gpt_mesh.config import Config
 from gpt_mesh.config.objective import idle_note
 from gpt_mesh.console import note
-from gpt_mesh.data import input_fn_batches
-from gpt_mesh.evaluation import benchmarks, loss
+from gpt_mesh.evaluation import benchmarks
 from gpt_mesh.evaluation.continuations import Continuations
 from gpt_mesh.evaluation.items import read_items
 from gpt_mesh.evaluation.objective import ObjectiveScorer
 from gpt_mesh.evaluation.request import Request
 from gpt_mesh.evaluation.scorer import Scorer
-from gpt_mesh.export.weights import Exported, reader_of
+from gpt_mesh.held_out import InputFn, held_out_loss
 from gpt_mesh.inputs import Inputs
 from gpt_mesh.mesh.faults import plain_errors
 from gpt_mesh.mesh.programs import State
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.mesh.variables import stored_shapes
-from gpt_mesh.model.adapters import A, B
 from gpt_mesh.model.tuning import tuning_of
 from gpt_mesh.placement import PlacedModel, Storage
 from gpt_mesh.planning.machine import Machine
 from gpt_mesh.planning.plan import Plan, choose_storage, refit_note
+from gpt_mesh.restoring import fill, restore
 from gpt_mesh.sampling.filling import Filler
 from gpt_mesh.sampling.options import SamplingOptions
 from gpt_mesh.sampling.prompts import Prompt, Prompts
 from gpt_mesh.sampling.sampler import Listener, Sampler
-
-InputFn = Callable[[Config], Any]
 
 
 class Session:
@@ -84,7 +80,7 @@ class Session:
             storage = choose_storage(self.config, self.machine.hardware)
             with plain_errors():
                 model = self._place(storage, served_from=_dtype_of(self.inputs.source))
-                self._fill(model, {})
+                fill(model, {}, self.inputs)
             self._model = model
         return self._model
 
@@ -100,7 +96,7 @@ class Session:
         if source and not all(map(source.has, stored_shapes(slots))):
             problem = f"holds the state of another optimizer than this opt_name, {config.optimizer.opt_name}"
             raise settings.another_run(config, problem)
-        restored = self._fill(model, slots if source else {})
+        restored = fill(model, slots if source else {}, self.inputs)
         if source and restored:
             self.progress, self.resumed = dataclasses.replace(restored.progress), restored.path
             if changes := settings.changed_settings(config, restored):
@@ -109,11 +105,11 @@ class Session:
 
     def rewind(self, source: Source) -> None:
         """Sets the weights, the optimizer's state and the progress to those of a checkpoint."""
-        self.progress = dataclasses.replace(_restore(self.model, self.state, source, None).progress)
+        self.progress = dataclasses.replace(restore(self.model, self.state, source, None).progress)
 
     def evaluate(self, request: Request, input_fn: InputFn | None = None) -> dict[str, Any]:
         if request.task == "loss":
-            result = self._held_out_loss(request, input_fn)
+            result = held_out_loss(self.inputs, self._loss_scorer, request, input_fn)
         else:
             items = read_items(request.task, request.data)
             with plain_errors():
@@ -131,19 +127,6 @@ class Session:
         sampler = self._sampler if self.config.model.is_causal else self._filler
         with plain_errors():
             return sampler.generate(prompts, options, listener)
-
-    def exported(self, writes: bool) -> Exported:
-        config, source = self.config, self.inputs.source
-        origin = config.run.init_from
-        if source and self.reads_from_files:
-            read, tuning = reader_of(source), adapters.stored_tuning(source)
-            origin = (
-                source.settings.get("init_from") if isinstance(source, native.Checkpoint) else source.path
-            )
-        else:
-            read, tuning = (lambda name, _: self.model.whole(name)), tuning_of(config.model, config.tuning)
-        dtype = source.dtype if isinstance(source, HuggingFaceModel) and not self.is_training else "F32"
-        return Exported(config.model, read, self.inputs.likely_tokenizer, dtype, writes, tuning, origin)
 
     def say(self, message: str) -> None:
         """Prints a note once, however many processes there are."""
@@ -181,24 +164,9 @@ class Session:
     def _prompts(self) -> Prompts:
         return Prompts(self.inputs.tokenizer, self.config.model.vocab_size)
 
-    def _held_out_loss(self, request: Request, input_fn: InputFn | None) -> dict[str, Any]:
-        config, inputs = self.config, self.inputs
-        size, n_vocab = config.run.eval_batch_size or min(config.batch_size, 16), config.model.vocab_size
-        corpus = None if input_fn else inputs.held_out(request.data)
-        tokenizer = (corpus and corpus.named_tokenizer) or inputs.likely_tokenizer
-        # This starts TensorFlow's runtime, which must happen before the user's code runs.
-        scorer = self.scorer
-        if input_fn:
-            batches = input_fn_batches(
-                input_fn(config), 0, size, n_ctx=config.model.n_ctx, n_vocab=n_vocab, pad_last=True
-            )
-        else:
-            assert corpus
-            batches = corpus.held_out(size, n_vocab=n_vocab)
-        with contextlib.closing(batches), plain_errors():
-            if config.model.mlm_training or config.model.entmax_loss:
-                return loss.objective_loss(self.objective_scorer, batches, request, inputs.masking_eos_id)
-            return loss.held_out_loss(scorer, batches, request, tokenizer, inputs.masking_eos_id)
+    def _loss_scorer(self) -> Scorer | ObjectiveScorer:
+        model = self.config.model
+        return self.objective_scorer if model.mlm_training or model.entmax_loss else self.scorer
 
     def _place(
         self,
@@ -211,44 +179,8 @@ class Session:
         mesh = self.machine.mesh(self.config, storage.layout)
         return PlacedModel(self.config.model, mesh, storage, self.machine.precision, parameters, served_from)
 
-    def _fill(self, model: PlacedModel, slots: State) -> Source | None:
-        """Restores the weights and `slots`, or initializes the weights. Returns the stored model that was used."""
-        source = self.inputs.source and adapters.for_tuning(self.inputs.source, model.storage.tuning)
-        # Adapters that the source lacks start afresh.
-        fresh = [
-            name
-            for name, p in model.parameters.items()
-            if not source or (name.endswith((A, B)) and not source.has(p.names[0]))
-        ]
-        if fresh:
-            model.initialize(self.config.run.seed, fresh)
-        if self.inputs.source is None:
-            return None
-        stored = {name: variable for name, variable in model.weights.items() if name not in fresh}
-        run_folder = self.config.model_path if self.inputs.resumes else None
-        return _restore(model, {**stored, **slots}, self.inputs.source, run_folder)
-
 
 def _dtype_of(source: Source | None) -> tf.DType | None:
     if isinstance(source, HuggingFaceModel):
         return tf.as_dtype(safetensors.DTYPES[source.dtype])
     return source and tf.float32
-
-
-def _restore(model: PlacedModel, state: State, source: Source, run_folder: str | None) -> Source:
-    """Loads the variables, from an earlier checkpoint in `run_folder` if this one is damaged. Returns which."""
-    while True:
-        damage, read = None, model.oriented(adapters.for_tuning(source, model.storage.tuning).read)
-        try:
-            for name, variable in state.items():
-                variable.restore(name, read)
-        except DamagedError as error:
-            damage = error
-        if not model.mesh.sum_over_processes(damage is not None)[0]:
-            return source
-        damage = damage or DamagedError(f"{source.path}: is damaged; another host could not read its slices.")
-        earlier = lookup.newest_in(run_folder, before=source.path) if run_folder else None
-        if earlier is None or earlier.path == source.path:
-            raise damage
-        note(f"{damage} Using the checkpoint before it.")
-        source = earlier

@@ -32,7 +32,10 @@ ORDER = [
     "export",
     "planning",
     "inputs",
+    "restoring",
+    "held_out",
     "session",
+    "exporting",
     "training",
     "checking",
     "estimator",
@@ -41,7 +44,6 @@ ORDER = [
 ]
 EXCEPTIONS = [
     ("hook", "gpt_mesh.estimator.Estimator"),  # Only as the type of an argument.
-    ("evaluation", "gpt_mesh.HarnessModel"),  # The earlier path of that class.
 ]
 
 

@@ -11,9 +11,7 @@ from gpt_mesh.config import Config
 from gpt_mesh.console import note
 from gpt_mesh.data.sources import lookup
 from gpt_mesh.data.sources.entries import parse_entries
-from gpt_mesh.documents.examples import holds_examples
-from gpt_mesh.documents.inputs import FORMATS, find_inputs
-from gpt_mesh.documents.reading import Tally
+from gpt_mesh.documents.inputs import FORMATS
 from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import Tokenizer, load_tokenizer, templates
 from gpt_mesh.tokenizer.encoding import ending_turns
@@ -67,11 +65,7 @@ def _trained_on_pairs(checkpoint: Checkpoint) -> bool:
         return False
     for name, weight in parse_entries("datasets", settings.data_of(checkpoint).get("datasets")):
         try:
-            if (
-                weight != 0
-                and lookup.is_text(name)
-                and any(map(holds_examples, find_inputs([name], Tally())[:1]))
-            ):
+            if weight != 0 and lookup.is_text(name) and lookup.holds_examples(name):
                 return True
         except InputError:
             if any(extension in name.lower() for extension, kind in FORMATS.items() if kind != "text"):

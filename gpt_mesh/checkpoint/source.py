@@ -4,7 +4,7 @@ import abc
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpt_mesh.config import limits
+from gpt_mesh.config import Config, limits
 from gpt_mesh.errors import InputError
 
 
@@ -48,6 +48,11 @@ class Source(abc.ABC):
     settings: dict[str, Any]  # Config keys: at least the model's shape, with n_vocab.
     tokenizer: str | None  # What `load_tokenizer` takes.
     progress: Progress = field(default_factory=Progress)
+    defaults: dict[str, Any] = field(default_factory=dict)  # The values that a run had for all other keys.
+
+    @property
+    def config(self) -> Config:
+        return Config(self.settings, self.name, self.defaults)
 
     @abc.abstractmethod
     def has(self, name: str) -> bool:

@@ -20,7 +20,11 @@ _ROWS_AT_ONCE = 4096
 Read = Callable[[str, tuple[int, ...], tuple[slice, ...]], Any]
 
 
-def with_vocabulary_of(config: Config, source: Source) -> Source:
+def with_vocabulary_of(config: Config, source: Source) -> tuple[Config, Source]:
+    return config, _extended(config, source)
+
+
+def _extended(config: Config, source: Source) -> Source:
     """For `init_from`: the stored model with the config's `tokenizer`, and rows for its new tokens."""
     rows, spec, needed = Config(source.settings).model.vocab_size, source.tokenizer, 0
     if "tokenizer" in config.chosen and config.data.tokenizer and config.data.tokenizer != spec:

@@ -16,7 +16,7 @@ from gpt_mesh.config.objective import idle_keys
 from gpt_mesh.config.optimizer import OptimizerSettings
 from gpt_mesh.config.predicting import PredictSettings
 from gpt_mesh.config.reading import find_config, read_json_object, unknown_key
-from gpt_mesh.config.run import LENGTHS, DataSettings, RunSettings
+from gpt_mesh.config.run import BATCHES, LENGTHS, DataSettings, RunSettings
 from gpt_mesh.config.tuning import TuningSettings
 from gpt_mesh.config.watching import WatchSettings
 from gpt_mesh.console import note
@@ -41,6 +41,8 @@ class Config(Mapping[str, Any]):
 
     name: str
     given: dict[str, Any]
+    # What stands in for keys that are not given: fitted to the data, or kept from a stored run.
+    defaults: dict[str, Any]
     # Where keys came from, which decides what `init_from` may replace.
     typed: frozenset[str]  # The overrides of `load`, as on a command line.
     # Those, the overrides of `replace`, and all keys that came along with `init_from`.
@@ -54,7 +56,9 @@ class Config(Mapping[str, Any]):
     watching: WatchSettings
     predicting: PredictSettings
 
-    def __init__(self, values: Mapping[str, Any], name: str = "model") -> None:
+    def __init__(
+        self, values: Mapping[str, Any], name: str = "model", defaults: Mapping[str, Any] | None = None
+    ) -> None:
         given = _plain(legacy.translate(values))
         for key in given:
             if key not in FIELDS:
@@ -69,6 +73,8 @@ class Config(Mapping[str, Any]):
             check_texts(key, value)
         idle = idle_keys(given)
         typed = {key: checked(FIELDS[key], value) for key, value in given.items() if key not in idle}
+        defaults = _not_replaced(defaults or {}, given)
+        typed = {key: checked(FIELDS[key], value) for key, value in defaults.items()} | typed
         typed = ARCHITECTURES[typed.get("architecture", "gpt_neo")] | typed
         n_layer = typed.get("n_layer", ModelSettings.n_layer)
         is_default = "attention_types" in typed and "attention_types" not in given
@@ -81,7 +87,7 @@ class Config(Mapping[str, Any]):
             group: settings(**{key: value for key, value in typed.items() if _GROUP_OF[key] == group})
             for group, settings in GROUPS.items()
         }
-        vars(self).update(groups, name=name, given=given)
+        vars(self).update(groups, name=name, given=given, defaults=defaults)
         mark(self, typed=(), chosen=given if given.get("init_from") else ())
         self._check_across_groups()
 
@@ -102,8 +108,20 @@ class Config(Mapping[str, Any]):
         return mark(config, typed=overrides, chosen=config.given if values.get("init_from") else ())
 
     def replace(self, /, **overrides: Any) -> "Config":
-        config = Config(_overridden(self.given, overrides), self.name)
+        config = Config(_overridden(self.given, overrides), self.name, self.defaults)
         return mark(config, typed=self.typed, chosen=[*self.chosen, *overrides])
+
+    @property
+    def resolved(self) -> dict[str, Any]:
+        """Every key with the value in force, as JSON holds it."""
+        return (
+            _plain({key: getattr(getattr(self, group), key) for key, group in _GROUP_OF.items()}) | self.given
+        )
+
+    @property
+    def eval_rows(self) -> int:
+        """Sequences in an evaluation batch."""
+        return self.run.eval_batch_size or min(self.batch_size, 16)
 
     @property
     def batch_size(self) -> int:
@@ -178,6 +196,14 @@ def mark(config: Config, typed: Iterable[str], chosen: Iterable[str]) -> Config:
 
     vars(config).update(typed=keys(typed), chosen=keys(typed) | keys(chosen))
     return config
+
+
+def _not_replaced(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """One way of giving the batch or the length replaces the others."""
+    rivals = [
+        key for keys in (BATCHES, LENGTHS) if any(given.get(one) is not None for one in keys) for key in keys
+    ]
+    return {key: value for key, value in defaults.items() if key not in given and key not in rivals}
 
 
 def _plain(value: Any, depth: int = 0) -> Any:

@@ -5,11 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpt_mesh.config import limits
-from gpt_mesh.config.declare import list_of, one_of, setting, show
+from gpt_mesh.config.declare import list_of, of_kind, one_of, setting, show
 from gpt_mesh.errors import InputError
 
 BENCHMARKS = ("lambada", "hellaswag")
 LENGTHS = ("train_steps", "train_epochs", "train_tokens")  # The ways to say how long a run is.
+BATCHES = ("train_batch_size", "train_batch_tokens")
+COLUMNS = ("text", "prompt", "completion", "messages", "system", "chosen", "rejected")
+
+
+def _columns(key: str, value: Any) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise InputError(f"{key}: must say which column holds what, as in {key}.prompt=question.")
+    return {one_of(key, role, COLUMNS): of_kind(f"{key}.{role}", name, str) for role, name in value.items()}
 
 
 def _datasets(key: str, value: Any) -> Any:
@@ -49,9 +57,18 @@ class DataSettings:
         None,
         "For data that names none, or to extend `init_from`'s: `gpt2` (when absent), `bytes`, a hub name or a path.",
     )
+    columns: dict | None = setting(
+        None,
+        "Which column holds what, as in `columns.prompt=question`; when absent, by their names.",
+        parse=_columns,
+    )
+    encoding: str | None = setting(None, "The encoding of the data's text; when absent, it is detected.")
     shuffle: bool = setting(True, "`false` reads the stream in order.")
     overfit_batch: bool = setting(False, "Repeat the first batch.")
     mask_documents: bool = setting(False, "Attention does not reach back past an end-of-text token.")
+    restart_positions: bool = setting(
+        False, "With `mask_documents`, learned positions count from each document's start."
+    )
     pack_examples: bool | None = setting(
         None, "Pairs and conversations share sequences, unseen by one another; `false` gives each its own."
     )

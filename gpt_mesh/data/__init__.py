@@ -1,7 +1,15 @@
 """Token formats, mixtures, and the batch at any position. Importing it does not import TensorFlow."""
 
 from gpt_mesh.data.batches import Batch, input_fn_batches
-from gpt_mesh.data.corpus import Corpus, open_corpus
+from gpt_mesh.data.corpus import Corpus, example_lengths, open_corpus
 from gpt_mesh.data.inspection import describe_data, iter_ids
 
-__all__ = ["Batch", "Corpus", "describe_data", "input_fn_batches", "iter_ids", "open_corpus"]
+__all__ = [
+    "Batch",
+    "Corpus",
+    "describe_data",
+    "example_lengths",
+    "input_fn_batches",
+    "iter_ids",
+    "open_corpus",
+]

@@ -21,6 +21,7 @@ from gpt_mesh.data.sources.entries import parse_entries
 from gpt_mesh.data.sources.examples import CONVERSATIONS
 from gpt_mesh.data.sources.token_datasets import one_tokenizer
 from gpt_mesh.data.stream import Stream
+from gpt_mesh.documents.reading import AS_DETECTED, ReadOptions
 from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import Tokenizer
 
@@ -40,6 +41,7 @@ def open_corpus(
     shuffle: bool = True,
     packed: bool = True,
     adapt: Callable[[Tokenizer], Tokenizer] = lambda tokenizer: tokenizer,
+    reading: ReadOptions = AS_DETECTED,
     resumed: str | None = None,
 ) -> "Corpus":
     """Opens the config's `datasets` and `eval_datasets`.
@@ -58,7 +60,7 @@ def open_corpus(
     chosen, opened = LazyTokenizer.named(tokenizer or default_tokenizer), {}
     # Token files come first, since text is to be encoded with the tokenizer that they name.
     for name in sorted(names, key=lookup.is_text):
-        dataset = opened[name] = lookup.open_dataset(name, chosen.adapted(adapt), hold_out=not eval_entries)
+        dataset = opened[name] = lookup.open_dataset(name, chosen.adapted(adapt), not eval_entries, reading)
         if tokenizer is None:
             chosen = dataset.tokenizer or chosen
         elif dataset.tokenizer and dataset.tokenizer.get().fingerprint != chosen.get().fingerprint:
@@ -71,6 +73,23 @@ def open_corpus(
     train, weights = [opened[entry.name] for entry in entries], [entry.weight for entry in entries]
     evaluation = [opened[entry.name] for entry in eval_entries]
     return Corpus(weights, train, evaluation, chosen, n_ctx, seed if shuffle else None, packed, resumed)
+
+
+def example_lengths(
+    datasets: Any, tokenizer: LazyTokenizer, reading: ReadOptions = AS_DETECTED
+) -> np.ndarray | None:
+    """The `n_ctx` that each example needs in order to stay whole. None if any of the data is plain text."""
+    lengths = []
+    for name, weight in parse_entries("datasets", datasets):
+        if weight == 0:
+            continue
+        if not (lookup.is_text(name) and lookup.holds_examples(name, reading)):
+            return None
+        for file in lookup.open_dataset(name, tokenizer, False, reading).train:
+            ids = file.read(0, file.tokens)
+            parts = np.split(ids, np.flatnonzero(is_first(ids))[1:])
+            lengths += [np.flatnonzero(part >= 0)[-1] for part in parts]
+    return np.array(lengths) if lengths else None
 
 
 def _compare_openings(name: str, written: Tokenizer, model: Tokenizer) -> None:
@@ -141,6 +160,7 @@ class Corpus:
         self.has_examples = any(type(stream) is not Stream for stream in [*self._streams, *held_out])
         self.has_conversations = any(file.format == CONVERSATIONS for file in train_files)
         self.has_held_out = bool(self._held_out)
+        self.held_out_fingerprint = digest(*(stream.checksum for stream in self._held_out))
         self.description = f"{names}: {self.train_tokens:,} tokens" if train else names
         if self._held_out:
             self.description += f", {sum(stream.unpadded_tokens for stream in self._held_out):,} held out"

@@ -17,9 +17,15 @@ _ROLES = {
 }
 
 
+class Pair(NamedTuple):
+    prompt: str
+    completion: str
+
+
 class Conversation(NamedTuple):
     messages: list[dict[str, Any]]  # Each has a `role` and a `content`.
     tools: list[Any] | None = None
+    plain: Pair | None = None  # How a question and its answer read to a model without a chat template.
 
 
 def is_conversation(record: Mapping[str, Any]) -> bool:

@@ -1,23 +1,17 @@
 """Records to fine-tune on: pairs of a prompt and a completion, and conversations."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from gpt_mesh.documents import conversations
 from gpt_mesh.documents.archives.containers import Member, read_members
-from gpt_mesh.documents.conversations import Conversation, conversation_of, is_conversation
+from gpt_mesh.documents.conversations import Conversation, Pair, conversation_of, is_conversation
 from gpt_mesh.documents.documents import RECORD_READERS, format_of
 from gpt_mesh.documents.inputs import Input
-from gpt_mesh.documents.reading import BrokenInput, Reading, Record, find_keys, invalid_at
+from gpt_mesh.documents.reading import BrokenInput, Reading, ReadOptions, Record, find_keys, invalid_at
 
 _PAIR_KEYS = ("prompt", "completion")
 KEYS = (*_PAIR_KEYS, *conversations.KEYS)
-
-
-class Pair(NamedTuple):
-    prompt: str
-    completion: str
 
 
 def first_record(source: Input) -> dict:
@@ -29,15 +23,15 @@ def first_record(source: Input) -> dict:
     return {}
 
 
-def holds_examples(source: Input) -> bool:
+def holds_examples(inputs: Sequence[Input], options: ReadOptions) -> bool:
     """Judged by the first record. One that has `text` is a document."""
-    record = first_record(source)
+    record = first_record(inputs[0]) if inputs else {}
     return bool(record) and not find_keys(record, ["text"])
 
 
-def read_examples(path: str, reading: Reading) -> Iterator[tuple[Pair | Conversation, str]]:
+def read_examples(inputs: Sequence[Input], reading: Reading) -> Iterator[tuple[Pair | Conversation, str]]:
     """Each example, and where it stands."""
-    for value, where in _records(path, KEYS, reading):
+    for value, where in (record for source in inputs for record in _records(source.path, KEYS, reading)):
         record = value if isinstance(value, dict) else {}
         texts = {key: record[name] for key, name in find_keys(record, _PAIR_KEYS).items()}
         wrong = [

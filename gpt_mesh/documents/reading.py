@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from gpt_mesh.config.run import DataSettings
 from gpt_mesh.errors import InputError
 
 BROKEN_FILES = "broken files, from the fault on"
@@ -33,6 +34,13 @@ class ReadOptions:
     keep_crlf: bool = False
     split_on: str | None = None
     skip_bad: bool = False
+    # Each role, such as "prompt", with the column that holds it. The repr is part of a dataset's signature.
+    columns: tuple[tuple[str, str], ...] = dataclasses.field(default=(), repr=False)
+
+    @classmethod
+    def of(cls, data: DataSettings) -> "ReadOptions":
+        columns = data.columns or {}
+        return cls(columns.get("text", "text"), data.encoding, columns=tuple(sorted(columns.items())))
 
     def __post_init__(self) -> None:
         if self.split_on == "":
@@ -45,6 +53,9 @@ class ReadOptions:
             raise InputError(
                 f'--encoding: no text encoding is named "{self.encoding}". Use one such as utf-8 or cp1251.'
             ) from None
+
+
+AS_DETECTED = ReadOptions()
 
 
 @dataclasses.dataclass

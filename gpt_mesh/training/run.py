@@ -9,11 +9,12 @@ from gpt_mesh.checkpoint.native.writing import Saver
 from gpt_mesh.config import size
 from gpt_mesh.data import Batch, input_fn_batches
 from gpt_mesh.errors import InputError
+from gpt_mesh.held_out import InputFn
 from gpt_mesh.hook import Hook
 from gpt_mesh.mesh.faults import plain_errors
 from gpt_mesh.planning import advice
 from gpt_mesh.planning.plan import make_plan
-from gpt_mesh.session import InputFn, Session
+from gpt_mesh.session import Session
 from gpt_mesh.training import ending, folder, summary
 from gpt_mesh.training.hooks.best import stops_early
 from gpt_mesh.training.hooks.deadline import Deadline

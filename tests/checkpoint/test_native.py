@@ -92,8 +92,8 @@ def test_a_run_whose_only_checkpoint_is_damaged_stops_and_touches_nothing(one_de
 def test_a_checkpoint_of_a_later_release_asks_for_an_upgrade(one_device):
     one_device.copy("run")
     marker = Path("run/checkpoint-00000003/checkpoint.json")
-    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"version": 3}))
-    with pytest.raises(InputError, match=r"format version 3.*Upgrade"):
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"version": 4}))
+    with pytest.raises(InputError, match=r"format version 4.*Upgrade"):
         Estimator.load("run")
 
 

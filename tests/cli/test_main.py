@@ -75,7 +75,7 @@ def test_a_run_can_be_inspected_and_evaluated_from_another_folder(capsys, monkey
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     described = json.loads(command(capsys, "inspect", "../run", "--json")[1])
-    assert (described["step"], described["parameters"], described["version"]) == (3, 21504, 1)
+    assert (described["step"], described["parameters"], described["version"]) == (3, 21504, 3)
     result = json.loads(
         command(capsys, "eval", "../run/checkpoint-00000003", "--json", "eval_batch_size=5")[1]
     )

@@ -95,7 +95,7 @@ def harness(estimator, monkeypatch):
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager, hellaswag
 
-    from gpt_mesh.evaluation.harness import HarnessModel
+    from gpt_mesh import HarnessModel
 
     estimator.export("hf")
     models = HFLM("hf", device="cpu"), HarnessModel(estimator)

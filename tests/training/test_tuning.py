@@ -179,7 +179,7 @@ def test_frozen_weights_are_held_in_sixteen_bits_and_stored_once(precision):
     }
     stored = list(Path("run").glob("checkpoint-*/frozen.data-*"))
     assert len(stored) == 3 and len({path.stat().st_ino for path in stored}) == 1
-    assert json.loads(Path("run/checkpoint-00000003/checkpoint.json").read_text())["version"] == 2
+    assert json.loads(Path("run/checkpoint-00000003/checkpoint.json").read_text())["version"] == 3
     with pytest.raises(InputError, match="other LoRA keys"):
         Estimator(config.replace(lora_alpha=1, train_steps=4)).train(random_input_fn)
 

@@ -18,7 +18,7 @@ from gpt_mesh.checkpoint.source import DamagedError, Progress, Source, shape_of
 from gpt_mesh.config.reading import read_json_object
 from gpt_mesh.errors import InputError, reason_of
 
-FORMAT, VERSION = "gpt-mesh checkpoint", 2
+FORMAT, VERSION = "gpt-mesh checkpoint", 3
 MARKER = "checkpoint.json"
 UNFINISHED = (
     "part-unfinished"  # There during a save. It tells one that was killed from a marker that is lost.
@@ -117,11 +117,14 @@ class Checkpoint(Source):
                 refuse_special(files.join(folder, bundle))
             for name, stored in manifest["files"].items():
                 _check_file(folder, name, stored)
+            values = dict(manifest["config"])
+            given = manifest.get("given", values)  # Versions 1 and 2 hold no other keys.
             return cls(
                 path=folder,
                 # It names the folder of a run that starts from here, so it must not be a path.
                 name=re.sub(r"[^\w.-]", "_", manifest["name"]).strip(".") or "model",
-                settings=dict(manifest["config"]),
+                settings={key: values[key] for key in given},
+                defaults={key: value for key, value in values.items() if key not in given},
                 tokenizer=folder if "tokenizer.json" in manifest["files"] else None,
                 progress=_progress(manifest["progress"]),
                 manifest=manifest

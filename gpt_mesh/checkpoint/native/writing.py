@@ -234,10 +234,11 @@ def _write_marker(
             stored[name]["sha256"] = hashlib.sha256(files.read_bytes(path)).hexdigest()
     manifest = {
         "format": native.FORMAT,
-        "version": native.VERSION if frozen else 1,  # The oldest that can hold it.
+        "version": native.VERSION,
         "name": config.name,
         "progress": dataclasses.asdict(progress),
-        "config": config.given,
+        "config": config.resolved,
+        "given": list(config.given),
         "working_folder": os.getcwd(),
         "versions": versions(),
         "files": stored,

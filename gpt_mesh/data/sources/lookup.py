@@ -10,7 +10,9 @@ from gpt_mesh.data.sources import text_datasets
 from gpt_mesh.data.sources.dataset import Dataset, LazyTokenizer
 from gpt_mesh.data.sources.dataset_config import config_folders, find_config, from_config
 from gpt_mesh.data.sources.token_datasets import data_paths, from_paths
-from gpt_mesh.documents.inputs import STDIN, TFDS, not_found
+from gpt_mesh.documents import examples
+from gpt_mesh.documents.inputs import STDIN, TFDS, find_inputs, not_found
+from gpt_mesh.documents.reading import AS_DETECTED, ReadOptions, Tally
 from gpt_mesh.errors import InputError, suggest
 
 
@@ -30,12 +32,20 @@ def is_text(name: str) -> bool:
     return not (any(map(detection.has_token_extension, paths)) or detection.is_token_file(paths[0]))
 
 
-def open_dataset(name: str, tokenizer: LazyTokenizer, hold_out: bool) -> Dataset:
+def holds_examples(name: str, reading: ReadOptions = AS_DETECTED) -> bool:
+    """For a name that `is_text`: whether it is pairs or conversations."""
+    inputs = [] if name == text_datasets.PYTHON_DOCS else find_inputs([name], Tally())
+    return examples.holds_examples(inputs, reading)
+
+
+def open_dataset(
+    name: str, tokenizer: LazyTokenizer, hold_out: bool, reading: ReadOptions = AS_DETECTED
+) -> Dataset:
     """`tokenizer` serves data that names none. `hold_out` says whether to keep back a part of plain text."""
     if name == text_datasets.PYTHON_DOCS:
         return text_datasets.python_docs(tokenizer)
     if is_text(name):
-        return text_datasets.from_text(name, tokenizer, hold_out)
+        return text_datasets.from_text(name, tokenizer, hold_out, reading)
     if path := find_config(name):
         return from_config(name, path, tokenizer)
     return from_paths(name, _matches(name), tokenizer.eos_id)

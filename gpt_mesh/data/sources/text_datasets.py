@@ -14,10 +14,9 @@ from gpt_mesh.data.prepare.tokenizing import identity, tokenize
 from gpt_mesh.data.sources import examples
 from gpt_mesh.data.sources.dataset import Dataset, LazyTokenizer
 from gpt_mesh.data.sources.token_datasets import from_manifest
-from gpt_mesh.documents.conversations import is_conversation
-from gpt_mesh.documents.examples import first_record, holds_examples
+from gpt_mesh.documents.examples import holds_examples
 from gpt_mesh.documents.inputs import TFDS, find_inputs
-from gpt_mesh.documents.reading import Tally
+from gpt_mesh.documents.reading import ReadOptions, Tally
 from gpt_mesh.documents.tfds import tfds_size
 from gpt_mesh.errors import InputError
 
@@ -43,28 +42,28 @@ def python_docs(tokenizer: LazyTokenizer) -> Dataset:
     return Dataset(PYTHON_DOCS, [train], [held_out], tokenizer, len(texts))
 
 
-def from_text(name: str, tokenizer: LazyTokenizer, hold_out: bool) -> Dataset:
+def from_text(name: str, tokenizer: LazyTokenizer, hold_out: bool, reading: ReadOptions) -> Dataset:
     inputs = find_inputs([name], Tally())
     if any(source.size is None and not source.path.startswith(TFDS) for source in inputs):
         raise InputError(f"{name}: a run cannot read a pipe twice. Store it first with `gpt-mesh tokenize`.")
-    if inputs and holds_examples(inputs[0]):
+    if holds_examples(inputs, reading):
         return _from_examples(
-            name, *examples.encode_records(name, inputs, tokenizer.get()), tokenizer, hold_out
-        )
-    if inputs and is_conversation(first_record(inputs[0])):
-        note(
-            f'{name}: its records have "text", so all of that is learned. For conversations, remove that key.'
+            name, *examples.encode_records(name, inputs, tokenizer.get(), reading), tokenizer, hold_out
         )
     size = tfds_size(name) if name.startswith(TFDS) else sum(source.size or 0 for source in inputs)
     fraction = min(_HELD_OUT_FRACTION, _HELD_OUT_BYTES / max(size, 1)) if hold_out else 0.0
     opening = tokenizer.get().conventions.document_opening
-    folder = cache_path("text", tokenizer.get().fingerprint, fraction, *map(identity, inputs), *opening)
+    folder = cache_path(
+        "text", tokenizer.get().fingerprint, fraction, reading, *map(identity, inputs), *opening
+    )
     try:
         files.make_dirs(os.path.dirname(folder))
     except OSError as error:
         raise InputError(f"{folder}: cannot be written ({error.strerror}). Change GPT_MESH_CACHE.") from None
     # Several processes of one run may get here together; one works and the others wait.
-    manifest = tokenize([name], folder, tokenizer.get(), TokenizeOptions(eval_fraction=fraction), wait=True)
+    manifest = tokenize(
+        [name], folder, tokenizer.get(), TokenizeOptions(eval_fraction=fraction, reading=reading), wait=True
+    )
     report = manifest.values["report"]
     for line in Tally(report["skipped"], report["converted"], report["first_seen"]).lines():
         note(f"{name}: {line}")
