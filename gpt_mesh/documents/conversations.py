@@ -9,7 +9,10 @@ from gpt_mesh.config import limits
 from gpt_mesh.config.declare import show
 from gpt_mesh.documents.reading import BrokenInput, find_keys, invalid_at
 
-KEYS = ("messages", "conversations", "instruction", "input", "output", "system", "history", "tools")
+KEYS = (
+    *("messages", "conversations", "instruction", "question"),
+    *("input", "context", "output", "response", "answer", "system", "history", "tools"),
+)
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
     **{"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "bot": "assistant"},
@@ -30,14 +33,14 @@ class Conversation(NamedTuple):
 
 def is_conversation(record: Mapping[str, Any]) -> bool:
     found = find_keys(record, KEYS)
-    return any(record[found[key]] is not None for key in KEYS[:3] if key in found)
+    return any(record[found[key]] is not None for key in KEYS[:4] if key in found)
 
 
 def conversation_of(record: Mapping[str, Any], where: str) -> Conversation:
     values = {key: record[name] for key, name in find_keys(record, KEYS).items() if record[name] is not None}
     if key := next((key for key in KEYS[:2] if key in values), None):
         turns = _list(values[key], key, where)
-    elif "instruction" in values:
+    elif "instruction" in values or "question" in values:
         turns = _alpaca(values, where)
     else:
         raise BrokenInput(
@@ -49,19 +52,26 @@ def conversation_of(record: Mapping[str, Any], where: str) -> Conversation:
     if values.get("system") and messages[0]["role"] != "system":
         messages.insert(0, _message({"role": "system", "content": values["system"]}, where))
     tools = _list(values["tools"], "tools", where) if values.get("tools") else None
-    return Conversation(messages, _plain(tools, where) or None)
+    plain = None
+    if (
+        not key
+        and not tools
+        and [m["role"] for m in messages if m["role"] != "system"] == ["user", "assistant"]
+    ):
+        plain = Pair("\n\n".join(message["content"] for message in messages[:-1]), messages[-1]["content"])
+    return Conversation(messages, _plain(tools, where) or None, plain)
 
 
 def _alpaca(values: dict[str, Any], where: str) -> list[dict[str, Any]]:
-    for key in "instruction", "input", "output":
+    for key in "instruction", "question", "input", "context", "output", "response", "answer":
         if not isinstance(values.get(key, ""), str):
             raise BrokenInput(where, f'"{key}" holds {show(values[key])}, not text. Put it in quotes.')
     history = _list(values["history"], "history", where) if values.get("history") else []
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BrokenInput(where, '"history" must be a list of [instruction, output] pairs.')
     texts = [text for pair in history for text in pair]
-    texts.append("\n\n".join(filter(None, [values["instruction"], values.get("input")])))
-    texts += [values["output"]] if "output" in values else []
+    texts.append("\n\n".join(filter(None, map(values.get, ("instruction", "question", "input", "context")))))
+    texts += [values[key] for key in ("output", "response", "answer") if key in values][:1]
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
 
 
