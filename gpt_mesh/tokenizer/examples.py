@@ -30,7 +30,10 @@ def encode_examples(
 ) -> Iterator[EncodedRecord]:
     """In order. A record with nothing to learn is left out, and counted in `tally`."""
     encoder = Encoder(tokenizer)
-    for record, where in records:
+    for given, where in records:
+        record = given
+        if isinstance(given, Conversation) and given.plain and tokenizer.conventions.chat_template is None:
+            record = given.plain
         if isinstance(record, Pair) and (token := encoder.control_token_in("\n".join(record))):
             tally.convert(f"{token} to plain text (for its id, set parse_special_tokens=true)", where)
         try:
@@ -39,7 +42,7 @@ def encode_examples(
             raise InputError(f"{where}: {error}") from None
         if examples:
             arrays = [np.array(ids, np.int32) for ids in examples]
-            yield EncodedRecord(record, arrays, isinstance(record, Conversation))
+            yield EncodedRecord(given, arrays, isinstance(record, Conversation))
         else:
             tally.skip("conversations with no turn of the assistant to learn", where)
 

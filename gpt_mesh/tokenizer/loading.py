@@ -29,8 +29,14 @@ _FORMS = (
 )
 
 
+class LocalFolder(str):
+    """The path of a stored model. It is never taken for a name, and so never sent to the hub."""
+
+
 def load_tokenizer(spec: str) -> Tokenizer:
     """Loads `gpt2`, `bytes`, a hub name, `hf:NAME`, a `tokenizer.json`, or a tokenizer's folder."""
+    if isinstance(spec, LocalFolder):
+        return _from_stored(str(spec))
     spec = str(spec)
     if spec == "bytes":
         return bytes_tokenizer()
@@ -45,9 +51,27 @@ def load_tokenizer(spec: str) -> Tokenizer:
         return _assemble(spec, _folder(path))
     if files.exists(path):
         return _from_file(path)
-    if hub.is_name(spec) and not spec.lower().endswith(".json"):
-        return _from_hub(spec)
-    raise InputError(f'tokenizer: "{spec}" does not exist. {_FORMS}')
+    if not hub.is_name(spec) or spec.lower().endswith(".json"):
+        raise InputError(f'tokenizer: "{spec}" does not exist. {_FORMS}')
+    if files.is_dir(spec.partition("/")[0]):
+        raise InputError(
+            f'tokenizer: "{spec}" does not exist. Check the path or, for the hub, write {hub.PREFIX}{spec}.'
+        )
+    return _from_hub(spec)
+
+
+def _from_stored(folder: str) -> Tokenizer:
+    """A run may prune its checkpoint at any moment. The error's cause tells the caller so."""
+    gone = InputError(f"tokenizer: {folder} is no longer there. Put it back, or name another model.")
+    try:
+        tokenizer = _assemble(folder, _folder(folder))
+    except (InputError, OSError):
+        if files.is_dir(folder):
+            raise
+        raise gone from FileNotFoundError(folder)
+    if not files.is_dir(folder):  # Its side files may have gone before they were listed.
+        raise gone from FileNotFoundError(folder)
+    return tokenizer
 
 
 @functools.cache
