@@ -39,6 +39,8 @@ class Progress:
     ] = ()  # Steps with their held-out loss, thinned out, for the plot.
     first_loss: float | None = None  # On the present data. Divergence is judged against it.
     bad_steps: int = 0  # The latest steps in a row whose loss was not finite or far too high.
+    held_out_fingerprint: str | None = None  # Of the data on which the best was chosen.
+    eval_loss_before: float | None = None  # On that data, before the first step of a run from `init_from`.
 
 
 @dataclass(kw_only=True)
