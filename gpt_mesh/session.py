@@ -26,6 +26,7 @@ from gpt_mesh.mesh.shim import tf
 from gpt_mesh.mesh.variables import stored_shapes
 from gpt_mesh.model.tuning import tuning_of
 from gpt_mesh.placement import PlacedModel, Storage
+from gpt_mesh.placement.boundaries import Boundaries
 from gpt_mesh.planning.machine import Machine
 from gpt_mesh.planning.plan import Plan, choose_storage, refit_note
 from gpt_mesh.restoring import fill, restore
@@ -135,13 +136,13 @@ class Session:
 
     @functools.cached_property
     def scorer(self) -> Scorer:
-        return Scorer(self.model, self.config.mesh.tokens_per_mb_per_replica or 4096)
+        boundaries = self._boundaries
+        return Scorer(self.model, self._tokens_at_once, boundaries)
 
     @functools.cached_property
     def objective_scorer(self) -> ObjectiveScorer:
-        return ObjectiveScorer(
-            self.model, self.config.mesh.tokens_per_mb_per_replica or 4096, self.config.run.seed
-        )
+        boundaries = self._boundaries
+        return ObjectiveScorer(self.model, self._tokens_at_once, self.config.run.seed, boundaries)
 
     @property
     def continuations(self) -> Continuations:
@@ -151,7 +152,7 @@ class Session:
     @functools.cached_property
     def _sampler(self) -> Sampler:
         prompts = self._prompts
-        return Sampler(self.model, prompts, self.config.run.predict_batch_size)
+        return Sampler(self.model, prompts, self.config.run.predict_batch_size, self._boundaries)
 
     @functools.cached_property
     def _filler(self) -> Filler:
@@ -163,6 +164,14 @@ class Session:
     @functools.cached_property
     def _prompts(self) -> Prompts:
         return Prompts(self.inputs.tokenizer, self.config.model.vocab_size)
+
+    @property
+    def _boundaries(self) -> Boundaries:
+        return Boundaries(self.inputs.masking_eos_id, self.config.data.restart_positions)
+
+    @property
+    def _tokens_at_once(self) -> int:
+        return self.config.mesh.tokens_per_mb_per_replica or 4096
 
     def _loss_scorer(self) -> Scorer | ObjectiveScorer:
         model = self.config.model

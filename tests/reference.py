@@ -146,9 +146,14 @@ class Reference:
         return x + share * gain("mlp") * mlp(self.norm(x, f"{name}/mlp_norm"), f"{name}/mlp")
 
     def logits(self, ids, eos_id=None, documents=None):
+        """`documents` numbers each token's document. Without it, one starts at each `eos_id`."""
         config, weights, ids = self.config, self.weights, torch.tensor(ids).long()
         self.penalty = torch.zeros(len(ids), dtype=torch.float64)
         x, positions = weights["token_embedding"][ids], torch.arange(ids.shape[1])
+        if documents is None:
+            documents = (ids == (-1 if eos_id is None else eos_id)).cumsum(1)
+        if config.restart_positions:  # The earlier tokens of the same document.
+            positions = (documents[:, :, None] == documents[:, None, :]).tril(-1).sum(2)
         if config.axial_pos_emb:
             x = (
                 x
@@ -158,8 +163,6 @@ class Reference:
             )
         elif not config.rotary_emb:
             x = x + weights["position_embedding"][positions]
-        if documents is None:
-            documents = (ids == (-1 if eos_id is None else eos_id)).cumsum(1)
         for order, size in enumerate(config.ngram_embeddings or (), 2):
             x = x + weights[f"{order}gram_embedding"][ngram_rows(ids, documents, order, size)]
         for index in range(config.n_layer):

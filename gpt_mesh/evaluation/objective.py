@@ -14,6 +14,7 @@ from gpt_mesh.model import Tokens, gpt
 from gpt_mesh.ops.random import key_of
 from gpt_mesh.ops.slicewise import Slicewise
 from gpt_mesh.placement import PlacedModel
+from gpt_mesh.placement.boundaries import Boundaries
 from gpt_mesh.placement.model import padded_length
 from gpt_mesh.step import objective
 
@@ -26,8 +27,9 @@ class ObjectiveScorer:
     Padding is a document of its own, so that attention which sees both ways does not see it.
     """
 
-    def __init__(self, model: PlacedModel, tokens_at_once: int, seed: int) -> None:
+    def __init__(self, model: PlacedModel, tokens_at_once: int, seed: int, boundaries: Boundaries) -> None:
         self.model, self._tokens_at_once, self._key = model, tokens_at_once, key_of(seed, "evaluation")
+        self._boundaries = boundaries
         self._programs: dict[tuple, Program] = {}
 
     def losses(
@@ -39,7 +41,7 @@ class ObjectiveScorer:
         columns = {
             "ids": ids[:, : length + 1].astype(np.int32),
             "weights": counted[:, :length].astype(np.float32),
-            "starts": _apart(starts[:, :length], sizes),
+            **self._bounds(starts[:, :length], sizes),
             "sequence_ids": np.arange(first, first + len(ids), dtype=np.int32),
         }
         losses, weights = self._run(self._losses, columns, length)
@@ -61,7 +63,17 @@ class ObjectiveScorer:
     def _padded(self, ids: np.ndarray, sizes: np.ndarray) -> Columns:
         missing = padded_length(ids.shape[1], self.model.settings.n_ctx) - ids.shape[1]
         ids = np.pad(ids.astype(np.int32), ((0, 0), (0, missing)))
-        return {"ids": ids, "starts": _apart(np.zeros_like(ids), sizes)}
+        starts = self._boundaries.columns(ids)["starts"]
+        # As in training, a CLS token belongs to the document that follows it.
+        starts[(starts == 1) & (ids[:, :1] == self.model.settings.mlm_cls_token_id)] = 0
+        return {"ids": ids, **self._bounds(starts, sizes)}
+
+    def _bounds(self, starts: np.ndarray, sizes: np.ndarray) -> Columns:
+        """The same starts, with a last document that begins after each row's ids. No row holds several examples."""
+        starts = np.where(np.arange(starts.shape[1]) < sizes[:, None], starts, sizes[:, None]).astype(
+            np.int32
+        )
+        return {"starts": starts, **({"origins": starts} if self._boundaries.restart_positions else {})}
 
     def _run(self, function: Callable[..., Any], columns: Columns, length: int) -> list[np.ndarray]:
         model, count = self.model, len(columns["ids"])
@@ -119,17 +131,15 @@ class ObjectiveScorer:
         def fed(name: str) -> mtf.Tensor:
             return graph.input(name, dims, tf.int32, whole=["sequence"])
 
-        head, _ = gpt(graph, model.settings, Tokens(fed("ids"), fed("positions"), fed("starts")), model.dtype)
+        tokens = Tokens(
+            fed("ids"), fed("positions"), fed("starts"), fed("origins") if "origins" in rows else None
+        )
+        head, _ = gpt(graph, model.settings, tokens, model.dtype)
         output, feeds = output_of(head, fed), {**rows, "positions": ops.positions_of(rows["ids"])}
         (result,) = graph.lower(device, feeds, model.reader(device, slices), [output])
         for along, dim in enumerate(output.shape):
             result = device.gather(result, device.layout.axes_of(dim.name), along)
         return tf.cast(result, tf.float32)
-
-
-def _apart(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The same starts, with a last document that begins after each row's ids."""
-    return np.where(np.arange(starts.shape[1]) < sizes[:, None], starts, sizes[:, None]).astype(np.int32)
 
 
 def _picked(hidden: tf.Tensor, picked: tf.Tensor) -> list[tf.Tensor]:

@@ -17,7 +17,8 @@ from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.model import Tokens, gpt
 from gpt_mesh.ops.slicewise import Slicewise
 from gpt_mesh.placement import PlacedModel, packing
-from gpt_mesh.placement.model import document_starts, padded_length
+from gpt_mesh.placement.boundaries import Boundaries
+from gpt_mesh.placement.model import padded_length
 
 _SPARE_TOKENS = 1024
 _CPU_TOKENS = 1024  # A CPU is no faster with more at once.
@@ -26,8 +27,8 @@ _CPU_TOKENS = 1024  # A CPU is no faster with more at once.
 class Scorer:
     """Every process passes the same sequences, and gets all results."""
 
-    def __init__(self, model: PlacedModel, tokens_at_once: int) -> None:
-        self.model, self._tokens_at_once = model, tokens_at_once
+    def __init__(self, model: PlacedModel, tokens_at_once: int, boundaries: Boundaries) -> None:
+        self.model, self._tokens_at_once, self._boundaries = model, tokens_at_once, boundaries
         self._programs = Programs()
         self._shapes: set[tuple] = set()  # The rows, length and feeds of the calls that `_run` has made.
 
@@ -38,14 +39,13 @@ class Scorer:
 
         With `eos_id`, attention does not cross documents, except in the rows that `firsts` marks as examples.
         """
-        feeds = {"ids": ids[:, :-1], "targets": ids[:, 1:]}
-        if eos_id is not None:
-            feeds["starts"] = document_starts(feeds["ids"], eos_id, firsts)
-        losses, correct = self._run(feeds)
+        columns = replace(self._boundaries, eos_id=eos_id).columns_if_any(ids[:, :-1], firsts)
+        losses, correct = self._run({"ids": ids[:, :-1], "targets": ids[:, 1:], **columns})
         return losses, correct > 0
 
     def logits(self, ids: np.ndarray) -> np.ndarray:
-        return self._run({"ids": ids})[0][..., : self.model.settings.vocab_size]
+        (logits,) = self._run({"ids": ids, **self._boundaries.columns_if_any(ids)})
+        return logits[..., : self.model.settings.vocab_size]
 
     def score_ends(
         self, texts: Sequence[Sequence[int]], counts: Sequence[int]
@@ -55,7 +55,7 @@ class Scorer:
         Short texts share a row, and only the scored positions get logits.
         """
         n_ctx, layout = self.model.settings.n_ctx, self.model.mesh.layout
-        by_width = defaultdict(list)
+        bounded, by_width = [packing.Text(text, self._boundaries) for text in texts], defaultdict(list)
         for row in packing.pack([len(text) - 1 for text in texts], min(n_ctx, packing.ROW_TOKENS)):
             by_width[padded_length(max(packing.used(row), packing.ROW_TOKENS), n_ctx)].append(row)
         for width, rows in by_width.items():
@@ -67,12 +67,12 @@ class Scorer:
             each = max(1, min(most // width, _power_of_two(layout.share(len(rows)))))
             size = each * layout.parts("batch")
             for first in range(0, len(rows), size):
-                yield from self._score_rows(rows[first : first + size], texts, counts, each, width)
+                yield from self._score_rows(rows[first : first + size], bounded, counts, each, width)
 
     def _score_rows(
         self,
         rows: list[packing.Row],
-        texts: Sequence[Sequence[int]],
+        texts: Sequence[packing.Text],
         counts: Sequence[int],
         each: int,
         width: int,
@@ -85,7 +85,7 @@ class Scorer:
             for text, _, stop in row:
                 span = slice(span.stop, span.stop + counts[text])
                 scored[index, span] = range(stop - counts[text], stop)
-                targets[index, span] = texts[text][-counts[text] :]
+                targets[index, span] = texts[text].ids[-counts[text] :]
                 found.append((text, index, span))
         feeds = packing.feeds_of(rows, texts, (len(rows), width)) | {"scored": scored, "targets": targets}
         losses, correct = self._call(feeds, each)
@@ -124,7 +124,7 @@ class Scorer:
             )
             fed[name] = graph.input(name, [batch, along], tf.int32, whole=["sequence"])
         with model.mesh.targeted():
-            tokens = Tokens(fed["ids"], fed["positions"], fed.get("starts"), is_packed=is_packed)
+            tokens = Tokens(fed["ids"], fed["positions"], fed.get("starts"), fed.get("origins"))
             head, _ = gpt(graph, model.settings, tokens, model.dtype)
             if is_packed:
                 head = replace(head, hidden=_at(head.hidden, fed["scored"]))

@@ -31,9 +31,13 @@ class Tokens:
     ids: mtf.Tensor  # [batch, sequence]
     positions: mtf.Tensor  # [batch, sequence]
     starts: mtf.Tensor | None = None  # [batch, sequence]: the earliest position that a token may attend to.
+    origins: mtf.Tensor | None = None  # [batch, sequence]: the position that counts as the first of its text.
     sequence_ids: mtf.Tensor | None = None  # [batch]: each sequence's place in the step's whole batch.
     rng_key: mtf.Tensor | None = None  # The step's random key. Without it there is no dropout.
-    is_packed: bool = False  # Whether learned positions count from `starts`.
+
+    @property
+    def is_packed(self) -> bool:
+        return self.origins is not None
 
 
 class Cache(Protocol):

@@ -23,13 +23,14 @@ STEPS_PER_CALL = 32
 class Decoder:
     model: PlacedModel
     n_tokens: int  # Ids from here on are never drawn.
+    restart_positions: bool = False
 
     def prefill(
         self, device: Device, slices: Mapping[str, Any], inputs: Mapping[str, tf.Tensor]
     ) -> dict[str, tf.Tensor]:
-        """The keys and values of `ids` [rows, width]. With `starts`, a row holds several texts."""
+        """The keys and values of `ids` [rows, width]. With `starts` and `origins`, a row holds several texts."""
         feeds = {**inputs, "positions": ops.positions_of(inputs["ids"])}
-        graph, tokens = self._graph(device, feeds["ids"].shape, is_packed="starts" in feeds)
+        graph, tokens = self._graph(device, feeds["ids"].shape, "starts" in feeds, "origins" in feeds)
         cache = EmptyCache()
         head, _ = gpt(graph, self.model.settings, tokens, self.model.dtype, cache=cache)
         # A loop over layers runs whole. Without one, most of the last layer is not needed.
@@ -44,11 +45,13 @@ class Decoder:
 
         For each row the state has its last `token`, which the `cache` lacks, and that token's `position` there; the
         `totals` of its text, its random `keys`, and the tokens `seen`. The cache must have room in every row that
-        still matters.
+        still matters. If documents are masked, it also has the `start` of each row's document, and the `eos_id` that
+        starts another.
         """
         rows, cached = inputs["state"]["token"].shape[0], inputs["state"]["cache"].values()
         length = min((x.shape[-2] for x in cached), default=self.model.settings.n_ctx)
-        graph, tokens = self._graph(device, (rows, 1), is_packed=False)
+        masks = "start" in inputs["state"]
+        graph, tokens = self._graph(device, (rows, 1), masks, self.restart_positions)
         cache = FedCache(tokens.positions, length)
         head, _ = gpt(graph, self.model.settings, tokens, self.model.dtype, cache=cache)
         cast = cast_once(self.model.storage, slices, graph.needed(head.tensors))
@@ -57,6 +60,10 @@ class Decoder:
         def body(step: tf.Tensor, drawn: tf.Tensor, state: dict) -> tuple:
             positions, buffers = tf.minimum(state["position"], length - 1), dict(state["cache"])
             feeds = {"ids": state["token"][:, None], "positions": positions[:, None]}
+            if masks:
+                start = tf.where(tf.equal(state["token"], state["eos_id"]), positions, state["start"])
+                feeds |= {"starts": start[:, None], "origins": start[:, None]}
+                state = state | {"start": start}
             hidden, *head_weights = graph.lower(device, feeds, weights, head.tensors, buffers)
             logits = self._logits(device, hidden[:, 0], *head_weights)
             token = choose(numbers, logits, state["seen"], state["keys"], state["totals"])
@@ -68,13 +75,13 @@ class Decoder:
         _, drawn, state = jit.loop(lambda step, *_: step < inputs["steps"], body, start)
         return device.gather(drawn, self.model.storage.batch_axes, 0), state
 
-    def _graph(self, device: Device, shape: Any, is_packed: bool) -> tuple[ops.Graph, Tokens]:
+    def _graph(
+        self, device: Device, shape: Any, has_starts: bool, has_origins: bool
+    ) -> tuple[ops.Graph, Tokens]:
         graph, (rows, width) = self.model.graph(), shape
         dims = [mtf.Dimension("batch", rows * device.layout.parts("batch")), mtf.Dimension("sequence", width)]
-        ids, positions, starts = (
-            graph.input(name, dims, tf.int32) for name in ("ids", "positions", "starts")
-        )
-        return graph, Tokens(ids, positions, starts if is_packed else None, is_packed=is_packed)
+        fed = {"ids": True, "positions": True, "starts": has_starts, "origins": has_origins}
+        return graph, Tokens(**{name: graph.input(name, dims, tf.int32) for name in fed if fed[name]})
 
     def _logits(
         self, device: Device, hidden: tf.Tensor, table: tf.Tensor, bias: tf.Tensor | None = None

@@ -20,6 +20,7 @@ class Encoded(NamedTuple):
     ids: list[int]
     end_ids: frozenset[int]
     is_continued: bool  # Whether a sample goes on with a text, or starts one.
+    is_conversation: bool = False
 
 
 def as_prompts(prompts: Any) -> list[Prompt]:
@@ -58,9 +59,8 @@ class Prompts:
                 conversation = conversation_of({"messages": list(prompt)}, "The prompt")
             except BrokenInput as error:
                 raise InputError(f"{error.where}: {error.problem}") from None
-        return Encoded(
-            list(prompt), self._checked(encoder.chat_prompt(conversation)), encoder.end_ids(True), False
-        )
+        ids = self._checked(encoder.chat_prompt(conversation))
+        return Encoded(list(prompt), ids, encoder.end_ids(True), is_continued=False, is_conversation=True)
 
     def encode(self, text: str) -> list[int]:
         if not self._has_warned and (token := self._encoder.control_token_in(text)):

@@ -10,7 +10,9 @@ from gpt_mesh.console import note
 from gpt_mesh.mesh.jit import JitMode
 from gpt_mesh.mesh.programs import Function, Programs
 from gpt_mesh.placement import PlacedModel, packing
+from gpt_mesh.placement.boundaries import Boundaries
 from gpt_mesh.placement.model import padded_length
+from gpt_mesh.placement.packing import Text
 from gpt_mesh.sampling.cache import fill
 from gpt_mesh.sampling.choose import Numbers, key_of
 from gpt_mesh.sampling.decoder import STEPS_PER_CALL, Decoder
@@ -29,10 +31,11 @@ Listener = Callable[[int, str], None]
 class Sampler:
     """Every process passes the same prompts, and gets all results."""
 
-    def __init__(self, model: PlacedModel, prompts: Prompts, batch_size: int) -> None:
+    def __init__(self, model: PlacedModel, prompts: Prompts, batch_size: int, boundaries: Boundaries) -> None:
         self._model, self._prompts, self._batch_size = model, prompts, batch_size
-        self._decoder = Decoder(model, min(prompts.tokenizer.n_vocab, model.settings.vocab_size))
-        self._programs = Programs()
+        n_tokens = min(prompts.tokenizer.n_vocab, model.settings.vocab_size)
+        self._decoder = Decoder(model, n_tokens, boundaries.restart_positions)
+        self._boundaries, self._programs = boundaries, Programs()
         self._on_cpu = model.mesh.devices.jit_mode is JitMode.KERNELS
 
     def generate(
@@ -104,17 +107,29 @@ class Sampler:
             "keys": np.array([sample.key for sample in batch], np.int32),
             "seen": seen,
         }
-        caches = self._caches([tuple(window[:-1]) for window in windows], rows, length)
+        # As in training, a conversation is one text, even if its turns end with end-of-text.
+        rules = [Boundaries() if sample.prompt.is_conversation else self._boundaries for sample in batch]
+        pairs = list(zip(windows, rules, strict=True))
+        if self._boundaries.eos_id is not None:
+            columns["eos_id"] = np.array(
+                [-1 if rule.eos_id is None else rule.eos_id for rule in rules], np.int32
+            )
+            columns["start"] = np.array(
+                [rule.columns(np.array([ids]))["starts"][0, -1] for ids, rule in pairs]
+            )
+        caches = self._caches([Text(tuple(ids[:-1]), rule) for ids, rule in pairs], rows, length)
         states = self._model.shard_batch(columns, rows)
         return [state | {"cache": cache} for state, cache in zip(states, caches, strict=True)]
 
-    def _caches(self, texts: list[tuple[int, ...]], rows: int, length: int) -> list[dict]:
+    def _caches(self, texts: list[Text], rows: int, length: int) -> list[dict]:
         """Each local device reads the texts of its rows. They are packed, and equal ones are read once."""
         model, layout, n_ctx = self._model, self._model.mesh.layout, self._model.settings.n_ctx
         shares = [texts[part * rows : (part + 1) * rows] for part in range(layout.parts("batch"))]
-        distinct = [[text for text in dict.fromkeys(share) if text] for share in shares]
-        width = padded_length(max(packing.ROW_TOKENS * self._on_cpu, *map(len, texts)), n_ctx)
-        packs = [packing.pack(list(map(len, share)), width) for share in distinct]
+        distinct = [[text for text in dict.fromkeys(share) if text.ids] for share in shares]
+        width = padded_length(
+            max(packing.ROW_TOKENS * self._on_cpu, *(len(text.ids) for text in texts)), n_ctx
+        )
+        packs = [packing.pack([len(text.ids) for text in share], width) for share in distinct]
         # A CPU takes a few rows at a time, which needs less memory and fewer shapes. An accelerator takes all.
         count = min(rows, max(1, packing.ROW_TOKENS // width)) if self._on_cpu else rows
         caches: list[dict] = []
@@ -145,12 +160,12 @@ class Sampler:
 
 
 def _sources(
-    texts: list[tuple], distinct: list[tuple], packed: list[packing.Row], width: int, rows: int, length: int
+    texts: list[Text], distinct: list[Text], packed: list[packing.Row], width: int, rows: int, length: int
 ) -> np.ndarray:
     """For `fill`: which of the packed tokens each place of the cache takes."""
     firsts = {distinct[x.text]: index * width + x.start for index, row in enumerate(packed) for x in row}
     sources = np.full((rows, length), -1, np.int32)
     for row, text in enumerate(texts):
         if text in firsts:
-            sources[row, : len(text)] = firsts[text] + np.arange(len(text))
+            sources[row, : len(text.ids)] = firsts[text] + np.arange(len(text.ids))
     return sources

@@ -47,13 +47,15 @@ class TrainingGraph:
         def per_token(name: str, dtype: tf.DType = tf.int32) -> mtf.Tensor:
             return graph.input(name, dims, dtype, whole=["sequence"])
 
+        data = config.data
+        used = {"starts": data.masks_attention, "origins": data.pack_examples or data.restart_positions}
+        self.boundary_columns = [name for name, is_used in used.items() if is_used]
         tokens = Tokens(
             per_token("ids"),
             per_token("positions"),
-            per_token("starts") if config.data.masks_attention else None,
-            graph.input("sequence_ids", [batch], tf.int32),
-            graph.input("rng_key", [], tf.int32),
-            is_packed=bool(config.data.pack_examples),
+            **{name: per_token(name) for name in self.boundary_columns},
+            sequence_ids=graph.input("sequence_ids", [batch], tf.int32),
+            rng_key=graph.input("rng_key", [], tf.int32),
         )
         head, penalties = gpt(
             graph, settings, tokens, tf.as_dtype(precision), recompute=config.mesh.recompute_grad

@@ -26,7 +26,7 @@ def masked(settings: ModelSettings, rows: Rows, key: tf.Tensor, sequence_ids: tf
     """
     # A row's last id is the next row's first. Any other is real if it counted as a target, or opens a row that does.
     targets, weights = rows["ids"][:, :-1], _shifted(rows["weights"], rows["weights"][:, :1])
-    starts = {"starts": rows["starts"]} if "starts" in rows else {}
+    starts = {name: rows[name] for name in ("starts", "origins") if name in rows}
     if settings.mlm_cls_token_id is not None:
         first = tf.zeros_like(targets[:, :1])
         targets, weights = (

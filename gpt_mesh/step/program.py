@@ -34,10 +34,7 @@ class TrainStep:
 
     def signature(self) -> dict[str, tf.TensorSpec]:
         rows, n_ctx = self._batching.size, self._config.model.n_ctx
-        starts = (
-            {"starts": tf.TensorSpec([rows, n_ctx], tf.int32)} if self._config.data.masks_attention else {}
-        )
-        return starts | {
+        return dict.fromkeys(self._graph.boundary_columns, tf.TensorSpec([rows, n_ctx], tf.int32)) | {
             "ids": tf.TensorSpec([rows, n_ctx + 1], tf.int32),
             "weights": tf.TensorSpec([rows, n_ctx]),
             "rng_key": tf.TensorSpec([], tf.int32),
@@ -68,7 +65,8 @@ class TrainStep:
     ) -> tuple[tf.Tensor, DeviceWeights]:
         size, count = self._batching.micro_batch, self._batching.count
         share = device.layout.share(self._config.batch_size)
-        rows = {name: inputs[name] for name in ("ids", "targets", "weights", "starts") if name in inputs}
+        columns = "ids", "targets", "weights", *self._graph.boundary_columns
+        rows = {name: inputs[name] for name in columns if name in inputs}
         rows["sequence_ids"] = tf.range(size * count) + device.index(self._storage.batch_axes) * share
         key = {"rng_key": inputs["rng_key"]}
 

@@ -14,7 +14,8 @@ from gpt_mesh.data import Batch
 from gpt_mesh.mesh.programs import Mesh, State
 from gpt_mesh.ops.random import key_of
 from gpt_mesh.optim import learning_rate
-from gpt_mesh.placement.model import document_starts, pad_rows
+from gpt_mesh.placement.boundaries import Boundaries
+from gpt_mesh.placement.model import pad_rows
 from gpt_mesh.step import repeat
 from gpt_mesh.step.graph import TrainingGraph
 from gpt_mesh.step.program import TrainStep
@@ -49,7 +50,9 @@ class _Queued(NamedTuple):
 class Trainer:
     def __init__(self, graph: TrainingGraph, mesh: Mesh, state: State, eos_id: int | None) -> None:
         """`eos_id` is for masking attention across documents."""
-        self.mesh, self._config, self._batching, self._eos_id = mesh, graph.config, graph.batching, eos_id
+        self.mesh, self._config, self._batching = mesh, graph.config, graph.batching
+        self._boundaries = Boundaries(eos_id, graph.config.data.restart_positions)
+        self._boundary_columns = graph.boundary_columns
         self._step, self._scales_loss = TrainStep(graph), graph.precision == "float16"
         # The host decides the loss scale between steps, so float16 takes one step a call.
         self.steps_per_call = 1 if self._scales_loss else mesh.steps_per_call
@@ -119,8 +122,9 @@ class Trainer:
     def _feeds(self, batch: Batch, scalars: Scalars) -> list[dict[str, np.ndarray]]:
         """One step's inputs, for each local device."""
         columns = {"ids": batch.ids, "weights": batch.weights}
-        if self._config.data.masks_attention:
-            columns["starts"] = document_starts(batch.ids[:, :-1], self._eos_id, batch.firsts)
+        if self._boundary_columns:
+            found = self._boundaries.columns(batch.ids[:, :-1], batch.firsts)
+            columns |= {name: found[name] for name in self._boundary_columns}
         common = {
             "rng_key": np.array(key_of(self._config.run.seed, scalars.number), np.int32),
             "scalars": scalars.pack(),

@@ -1,0 +1,27 @@
+"""What a token sees of its row, and where its position counts from. Training, scoring and sampling share this rule."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpt_mesh.placement.model import document_starts
+
+
+@dataclass(frozen=True)
+class Boundaries:
+    """An example stands alone, and is never cut. A row of plain text is cut into documents if there is an `eos_id`."""
+
+    eos_id: int | None = None
+    restart_positions: bool = False  # Whether a document's positions count from its start, or from the row's.
+
+    def columns(self, ids: np.ndarray, firsts: np.ndarray | None = None) -> dict[str, np.ndarray]:
+        """The `starts` and `origins` of `Tokens`, for ids [rows, length]. `firsts` marks where examples begin."""
+        starts = document_starts(ids, self.eos_id, firsts)
+        origins = starts if self.restart_positions else document_starts(ids, None, firsts)
+        return {"starts": starts, "origins": origins}
+
+    def columns_if_any(self, ids: np.ndarray, firsts: np.ndarray | None = None) -> dict[str, np.ndarray]:
+        """Without those that the rule leaves at zero, since attention is faster without a mask."""
+        is_packed = firsts is not None and bool(firsts[:, 1:].any())
+        needed = {"starts": self.eos_id is not None, "origins": self.restart_positions}
+        return {name: x for name, x in self.columns(ids, firsts).items() if needed[name] or is_packed}
