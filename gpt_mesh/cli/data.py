@@ -81,7 +81,7 @@ def _add_input(parser: argparse.ArgumentParser, output_dir: str | None = None) -
     add(
         "--encoding",
         metavar="NAME",
-        help="the encoding of files with no byte-order mark; by default detected",
+        help="the encoding of files with no byte-order mark; by default detected (a run's key is encoding)",
     )
     add("--keep-crlf", action="store_true", help="keep the line ends of files that were saved on Windows")
     add("--skip-bad", action="store_true", help="skip and count broken lines and files instead of stopping")

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpt_mesh import files
 from gpt_mesh.config import limits
+from gpt_mesh.config.charsets import encoding_of
 from gpt_mesh.config.declare import show
 from gpt_mesh.errors import InputError, suggest
 
@@ -69,9 +70,10 @@ def read_json_object(path: str, may_be_pipe: bool = False) -> dict[str, Any]:
 
     content = files.read_limited(path, limits.SETTINGS_BYTES, may_be_pipe)
     try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+        text = content.decode(encoding_of(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}: line {line}: the text is not valid Unicode. Save it as UTF-8.") from None
     try:
         values = json.loads(text, object_pairs_hook=unique)
         check_depth(values)

@@ -1,23 +1,20 @@
-"""OpenAI's `messages`, ShareGPT and Alpaca records, as one kind of conversation."""
+"""A record's values as a pair or a conversation."""
 
-import json
+import re
 from collections.abc import Mapping
-from decimal import Decimal
 from typing import Any, NamedTuple
 
-from gpt_mesh.config import limits
 from gpt_mesh.config.declare import show
-from gpt_mesh.documents.reading import BrokenInput, find_keys, invalid_at
+from gpt_mesh.documents.json_values import as_json, list_of
+from gpt_mesh.documents.messages import Message, messages_of
+from gpt_mesh.documents.reading import BrokenInput
+from gpt_mesh.documents.tools import tools_of
 
-KEYS = (
-    *("messages", "conversations", "instruction", "question"),
-    *("input", "context", "output", "response", "answer", "system", "history", "tools"),
+# Also as Python prints them, which is then refused rather than learned as text.
+_MESSAGES_IN_A_CELL = re.compile(
+    r"""(?s)\s*(\[\s*)?\{(?=.*?["'](content|value|tool_calls)["']\s*:)(?=.*[\]}]\s*$)"""
+    r""".*?["'](role|from)["']\s*:\s*["'](system|developer|user|assistant|human|gpt|function_call)["']"""
 )
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
-    **{"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "bot": "assistant"},
-    **{"function_call": "assistant", "observation": "tool"},
-}
 
 
 class Pair(NamedTuple):
@@ -31,92 +28,92 @@ class Conversation(NamedTuple):
     plain: Pair | None = None  # How a question and its answer read to a model without a chat template.
 
 
-def is_conversation(record: Mapping[str, Any]) -> bool:
-    found = find_keys(record, KEYS)
-    return any(record[found[key]] is not None for key in KEYS[:4] if key in found)
-
-
-def conversation_of(record: Mapping[str, Any], where: str) -> Conversation:
-    values = {key: record[name] for key, name in find_keys(record, KEYS).items() if record[name] is not None}
-    if key := next((key for key in KEYS[:2] if key in values), None):
-        turns = _list(values[key], key, where)
-    elif "instruction" in values or "question" in values:
-        turns = _alpaca(values, where)
+def conversation_of(values: Mapping[str, Any], where: str) -> Conversation:
+    """`values` has a record's cells by their role: `messages`, or else `prompt` and those that go with it."""
+    if "messages" in values:
+        messages, is_plain = _listed(values, "messages", where), False
     else:
-        raise BrokenInput(
-            where, 'has no "messages", "conversations" or "instruction". Give every record one.'
-        )
-    if not 0 < len(turns) <= limits.MESSAGES:
-        raise BrokenInput(where, f"has {len(turns):,} messages. Give it 1 to {limits.MESSAGES:,}.")
-    messages = [_message(turn, f"{where}, message {number}") for number, turn in enumerate(turns, 1)]
-    if values.get("system") and messages[0]["role"] != "system":
-        messages.insert(0, _message({"role": "system", "content": values["system"]}, where))
-    tools = _list(values["tools"], "tools", where) if values.get("tools") else None
-    plain = None
-    if (
-        not key
-        and not tools
-        and [m["role"] for m in messages if m["role"] != "system"] == ["user", "assistant"]
-    ):
-        plain = Pair("\n\n".join(message["content"] for message in messages[:-1]), messages[-1]["content"])
-    return Conversation(messages, _plain(tools, where) or None, plain)
+        messages = _history(values, where) + _asked(values, where)
+        answer = _answer(values, messages, where)
+        is_plain = len(messages) == 1 and not has_messages(values)
+        messages += answer
+    if not messages:
+        raise BrokenInput(where, "has no messages. Give it one or more.")
+    if values.get("system"):
+        system = values["system"] if isinstance(values["system"], list) else text_of(values, "system", where)
+        if messages[0]["role"] != "system":
+            messages[:0] = messages_of([{"role": "system", "content": system}], where)
+    tools = [
+        tool for role in ("tools", "functions") if values.get(role) for tool in tools_of(values[role], where)
+    ]
+    if tools or not is_plain:
+        return Conversation(messages, tools or None)
+    prompt = "\n\n".join(message["content"] for message in messages if message["role"] != "assistant")
+    return Conversation(messages, None, Pair(prompt, answer[0]["content"] if answer else ""))
 
 
-def _alpaca(values: dict[str, Any], where: str) -> list[dict[str, Any]]:
-    for key in "instruction", "question", "input", "context", "output", "response", "answer":
-        if not isinstance(values.get(key, ""), str):
-            raise BrokenInput(where, f'"{key}" holds {show(values[key])}, not text. Put it in quotes.')
-    history = _list(values["history"], "history", where) if values.get("history") else []
+def are_messages(value: Any) -> bool:
+    """Whether a prompt or a completion is messages, and not text."""
+    if isinstance(value, str):
+        return bool(_MESSAGES_IN_A_CELL.match(value))
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and not first.keys().isdisjoint(["role", "from"])
+
+
+def has_messages(values: Mapping[str, Any]) -> bool:
+    """Whether the prompt or the completion is messages. A text's answer may be any text, even a dialogue's JSON."""
+    completion = values.get("completion")
+    return are_messages(values.get("prompt")) or (
+        not isinstance(completion, str) and are_messages(completion)
+    )
+
+
+def text_of(values: Mapping[str, Any], role: str, where: str) -> str:
+    """A number is text too, as it is in a table."""
+    value = as_json(values.get(role), where)
+    if value is None or value == []:
+        return ""
+    if role in ("input", "context") and isinstance(value, list) and all(isinstance(v, str) for v in value):
+        return "\n\n".join(value)
+    if isinstance(value, bool | list | dict):
+        fix = f"Make it text, or name another column with columns.{'prompt' if role in ('input', 'context') else role}."
+        raise BrokenInput(where, f"the {role} is {show(value)}. {fix}")
+    return str(value)
+
+
+def _listed(values: Mapping[str, Any], role: str, where: str) -> list[Message]:
+    return messages_of(list_of(values[role], role, where), where)
+
+
+def _history(values: Mapping[str, Any], where: str) -> list[Message]:
+    history = list_of(values.get("history") or None, "history", where)
+    if are_messages(history):
+        return messages_of(history, where)
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BrokenInput(where, '"history" must be a list of [instruction, output] pairs.')
-    texts = [text for pair in history for text in pair]
-    texts.append("\n\n".join(filter(None, map(values.get, ("instruction", "question", "input", "context")))))
-    texts += [values[key] for key in ("output", "response", "answer") if key in values][:1]
-    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+    turns = [zip(("user", "assistant"), pair, strict=True) for pair in history]
+    return messages_of([{"role": role, "content": text} for turn in turns for role, text in turn], where)
 
 
-def _list(value: Any, key: str, where: str) -> list[Any]:
-    """A table's cell holds its list as JSON."""
-    try:
-        value = json.loads(value, strict=False) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise BrokenInput(where, f'"{key}" holds text that is not JSON. Write it as a JSON list.') from None
-    if not isinstance(value, list):
-        raise BrokenInput(where, f'"{key}" holds {show(value)}. It must be a list.')
-    return value
+def _asked(values: Mapping[str, Any], where: str) -> list[Message]:
+    if are_messages(values.get("prompt")):
+        if more := [role for role in ("input", "context") if values.get(role)]:
+            raise BrokenInput(where, f'has "{more[0]}" beside a prompt of messages. Put it in one of them.')
+        messages = _listed(values, "prompt", where)
+        return [
+            message | {"weight": 0} if message["role"] == "assistant" else message for message in messages
+        ]
+    if "prompt" not in values:
+        return []
+    texts = (text_of(values, role, where) for role in ("prompt", "input", "context") if role in values)
+    return [{"role": "user", "content": "\n\n".join(filter(None, texts))}]
 
 
-def _message(turn: Any, where: str) -> dict[str, Any]:
-    if not isinstance(turn, Mapping):
-        raise BrokenInput(where, f'is {show(turn)}. Write {{"role": ..., "content": ...}}.')
-    # Parquet gives each message the fields of all the others, as nulls.
-    fields = {key: value for key, value in _plain(turn, where).items() if value is not None}
-    found = {
-        key: fields.pop(name) for key, name in find_keys(fields, ["role", "from", "content", "value"]).items()
-    }
-    role, content = found.get("role", found.get("from")), found.get("content", found.get("value"))
-    if not isinstance(role, str) or role.strip().lower() not in _ROLES:
-        raise BrokenInput(where, f'the role is {show(role)}. Use "system", "user", "assistant" or "tool".')
-    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        texts: list[Any] = [part.get("text") for part in content]
-        content = "".join(texts) if all(isinstance(text, str) for text in texts) else content
-    if content is None and fields.get("tool_calls"):
-        content = ""
-    if not isinstance(content, str):
-        raise BrokenInput(where, f"the content is {show(content)}. It must be text.")
-    return {"role": _ROLES[role.strip().lower()], "content": content, **fields}
-
-
-def _plain(value: Any, where: str, depth: int = 0) -> Any:
-    """A copy made of JSON's types. The readers give whole numbers as floats or decimals."""
-    if depth > limits.JSON_DEPTH:
-        raise BrokenInput(where, f"is nested more than {limits.JSON_DEPTH} deep. Flatten it.")
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item, where, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item, where, depth + 1) for item in value]
-    if isinstance(value, float | Decimal):
-        return int(value) if float(value).is_integer() else float(value)
-    if isinstance(value, str) and invalid_at(value) is not None:
-        raise BrokenInput(where, "the text is not valid Unicode. Save the file as UTF-8.")
-    return value if value is None or isinstance(value, str | int) else str(value)
+def _answer(values: Mapping[str, Any], asked: list[Message], where: str) -> list[Message]:
+    if not (has_messages(values) and are_messages(values.get("completion"))):
+        has_one = "completion" in values
+        return [{"role": "assistant", "content": text_of(values, "completion", where)}] if has_one else []
+    messages = _listed(values, "completion", where)
+    # In preference data, `chosen` often holds the prompt as well.
+    said, repeated = ([(m["role"], m["content"]) for m in part] for part in (asked, messages[: len(asked)]))
+    return messages[len(asked) :] if said == repeated else messages

@@ -38,7 +38,7 @@ def read_csv(member: Member, reading: Reading, keys: Sequence[str]) -> Iterator[
     for number, line in enumerate(top[:start], 1):
         if line.strip(_DELIMITERS + " \r\n"):
             reading.tally.skip("lines above a table's header", f"{member.name}, line {number}")
-    columns = {name: names.index(name) for name in find_keys(names, keys).values()}
+    wanted = find_keys(names, keys).values()
     # Spaces after the header's delimiters are padding; otherwise they belong to the text.
     rows = _rows(
         itertools.chain(top[start + 1 :], lines), member.name, delimiter, f"{delimiter} " in top[start]
@@ -48,8 +48,8 @@ def read_csv(member: Member, reading: Reading, keys: Sequence[str]) -> Iterator[
         rows = _unquoted_tsv(rows, len(names), member.name, reading)
     for row in rows:
         where, number = f"{member.name}, line {number}", number + len(row.lines)
-        values = {name: row.cells[at] for name, at in columns.items()} if _fits(row.cells, len(names)) else {}
-        if any(values.values()) or (values and "".join(row.cells).strip()):
+        values = dict(zip(names, row.cells, strict=False)) if _fits(row.cells, len(names)) else {}
+        if any(map(values.get, wanted)) or (values and "".join(row.cells).strip()):
             yield Record(values, where)
         elif "".join(row.cells or row.lines).strip():
             problem = (

@@ -7,16 +7,13 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-from charset_normalizer import from_bytes
-
-from gpt_mesh.documents.reading import BrokenInput, Reading
+from gpt_mesh.config.charsets import encoding_of, has_controls, reads_as_utf8
+from gpt_mesh.documents.reading import OR_NAME_ENCODING, BrokenInput, Reading
 
 CHUNK = 1 << 20
 _BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_CONTROLS = re.compile(rb"[\x00-\x07\x0e-\x1a]")
-_ISO_2022 = re.compile(rb"\x1b\$[@AB()]")
-_ENCODED_BYTES = re.compile(rb"[\x1b\x0e\x80-\xff]")
-_MOST_NOISE = 0.6  # The detector's default of 0.2 refuses Finnish and many short texts.
+_NOT_PLAIN = re.compile(rb"[^\t-\r -~]")
+_CONTEXT = 1024  # What is kept of the ASCII before the first other byte. chardet reads only a sample's start.
 
 
 def decode(stream: IO[bytes], name: str, reading: Reading) -> Iterator[str]:
@@ -24,48 +21,36 @@ def decode(stream: IO[bytes], name: str, reading: Reading) -> Iterator[str]:
     chunk = stream.read(CHUNK)
     encoding = json.detect_encoding(chunk) if chunk.startswith(_BOMS) else reading.options.encoding
     newlines, decoder, line = io.IncrementalNewlineDecoder(None, translate=False), None, 1
+    is_code_page = False
     try:
         while chunk:
-            # ASCII reads the same in UTF-8 and Windows-1252, so the choice waits for the first other byte.
-            if decoder is None and (encoding or not chunk.isascii() or _candidates(chunk)):
-                encoding = encoding or _detect(chunk := chunk + stream.read(CHUNK), name, reading)
-                decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
+            # Plain ASCII reads the same in UTF-8 and in code pages, so the choice waits for another byte.
+            if decoder is None and (encoding or not chunk.isascii() or has_controls(chunk)):
+                if not encoding:
+                    encoding = _detect(chunk := chunk + stream.read(CHUNK), name, reading)
+                    is_code_page = bool(encoding and not encoding.startswith("utf"))
+                decoder = codecs.getincrementaldecoder(encoding)("surrogateescape") if encoding else None
+            elif is_code_page and not chunk.isascii() and reads_as_utf8(chunk):
+                problem = f"the text is UTF-8 after this line, but not before. Repair it{OR_NAME_ENCODING}."
+                raise BrokenInput(f"{name}, line {line}", problem)
             yield (text := newlines.decode(decoder.decode(chunk) if decoder else chunk.decode()))
             chunk, line = stream.read(CHUNK), line + text.count("\n")
         yield newlines.decode(decoder.decode(b"", final=True) if decoder else "", final=True)
     except UnicodeDecodeError as error:
         line += error.object[: error.start].count(b"\n")
-        problem = f"the text is not valid {encoding}. Name its encoding with --encoding."
+        problem = f"the text is not valid {encoding}. Save the file as UTF-8{OR_NAME_ENCODING}."
         raise BrokenInput(f"{name}, line {line}", problem) from None
 
 
-def _candidates(sample: bytes) -> list[str]:
-    """What the detector may choose from; nothing for UTF-8 text, even if damaged.
-
-    Given all that it knows, the detector often takes Windows-1252 for another code page.
-    """
-    if sample.isascii() and _ISO_2022.search(sample):
-        return ["iso2022_jp", "iso2022_jp_ext", "iso2022_kr"]
-    head = sample[:4096]  # UTF-16 can be valid UTF-8, but has its control bytes at every other place.
-    if abs(len(_CONTROLS.findall(head[::2])) - len(_CONTROLS.findall(head[1::2]))) > max(1, len(head) // 25):
-        return ["utf_8", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
-    valid = sample.decode(errors="ignore")
-    non_ascii = len(valid) - len(valid.encode("ascii", "ignore"))
-    return ["cp1252"] if len(sample) - len(valid.encode()) > 10 * non_ascii else []
-
-
-def _detect(sample: bytes, name: str, reading: Reading) -> str:
-    """UTF-8, or else the detector's choice, which the report names."""
-    if not (candidates := _candidates(sample)):
-        return "utf-8"
-    if "utf_16_le" not in candidates:  # Leaves out plain lines, which would dilute the detector's scores.
-        sample = b"\n".join(list(filter(_ENCODED_BYTES.search, sample.splitlines()))[:1000])
-    matches = from_bytes(sample, cp_isolation=candidates, threshold=_MOST_NOISE, enable_fallback=False)
-    if not (match := matches.best()):
-        problem = "is not text in UTF-8, UTF-16, Windows-1252 or ISO-2022."
-        raise BrokenInput(name, f"{problem} If it is text, name its encoding with --encoding.")
-    reading.tally.convert(f"files from {match.encoding.replace('cp', 'Windows-').replace('_', '-')}", name)
-    return match.encoding
+def _detect(sample: bytes, name: str, reading: Reading) -> str | None:
+    """None if it is still only ASCII. The report names any choice but UTF-8."""
+    first = found.start() if (found := _NOT_PLAIN.search(sample)) else 0
+    encoding = encoding_of(sample[max(0, first - _CONTEXT) // 4 * 4 :])
+    if encoding != "utf-8":
+        reading.tally.convert(
+            f"files from {encoding.replace('cp125', 'Windows-125').replace('_', '-')}", name
+        )
+    return None if encoding == "utf-8" and sample.isascii() else encoding
 
 
 def without_crlf(chunks: Iterable[str], name: str, reading: Reading) -> Iterator[str]:

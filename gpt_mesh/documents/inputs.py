@@ -19,12 +19,20 @@ FORMATS = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
     **dict.fromkeys([".csv", ".tsv"], "csv"),
     ".parquet": "parquet",
+    ".arrow": "arrow",
 }
 SOURCE_CODE = re.compile(
     r"(?i)\.(pyi?|[ch](pp)?|cc|cu|cs|rs|go|java|kt|scala|swift|[jt]sx?|rb|php|pl|lua|r|jl|hs|sh|sql|tex|rst)$"
 )
 # Files that have a corpus extension, but lie beside source code too.
 _PROJECT_FILES = re.compile(r"(readme|licen[cs]e|changelog|contributing|requirements|cmakelists)\b")
+_NOTES = re.compile(
+    r"(?i).*\.(md|markdown)$|(readme|licen[cs]e|copying|notice|citation|authors|credits|change(log|s)|contributing"
+    r"|requirements|notes?|todo|about|info|description|datasheet|sources)(?![a-z])"
+)
+# What the library `datasets` writes beside its records. A `state.json` elsewhere may be anything.
+BOOKKEEPING = "files that describe a dataset or cache its rows"
+OF_DATASETS = re.compile(r"dataset_(infos?|dict)\.json|cache-[0-9a-f]{16}.*\.arrow")
 COMPRESSED = (".gz", ".xz", ".bz2", ".zst", ".zstd")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".txz", ".tbz2")
 
@@ -113,6 +121,11 @@ def is_system_file(name: str) -> bool:
     )
 
 
+def is_note(path: str) -> bool:
+    """Whether a text file's name says that it is about the data beside it."""
+    return bool(_NOTES.match(os.path.basename(path)))
+
+
 def wanted(name: str, where: str, tally: Tally) -> bool:
     """Whether to read a file found in a folder or archive. Those left out are counted."""
     if is_system_file(name):
@@ -149,7 +162,11 @@ def _corpus_files(paths: list[str], tally: Tally) -> Iterator[str]:
     """The files of a folder to read. Source code counts only where there is no corpus beside it."""
     names = [os.path.basename(path) for path in paths]
     has_corpus = any(wanted(name, "", Tally()) and not _PROJECT_FILES.match(name.lower()) for name in names)
+    with_arrow = {os.path.dirname(path) for path in paths if path.endswith(".arrow")}
     for path, name in zip(paths, names, strict=True):
+        if OF_DATASETS.fullmatch(name) or (name == "state.json" and os.path.dirname(path) in with_arrow):
+            tally.skip(BOOKKEEPING, path)
+            continue
         is_code = not has_corpus and name[0] != "." and SOURCE_CODE.search(name)
         if is_code or wanted(name, path, tally):
             if files.is_special(path):

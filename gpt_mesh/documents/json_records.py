@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
 
 import ijson
 
@@ -12,7 +13,12 @@ from gpt_mesh.documents.archives.containers import Member
 from gpt_mesh.documents.decoding import decode, lines_of
 from gpt_mesh.documents.reading import BrokenInput, Reading, Record, find_keys
 
-_DECODER = json.JSONDecoder(strict=False, parse_int=float)
+_DECODER = json.JSONDecoder(
+    strict=False,
+    parse_int=lambda digits: (
+        int(digits) if len(digits) < 4000 else Decimal(digits)
+    ),  # `int` refuses long ones.
+)
 # ijson's C parser would turn half of a surrogate pair into another character, without a word.
 _IJSON = ijson.get_backend("python")
 _SPANS_LINES = re.compile(r'\s*(\[\s*[{"\]]|\{[^\r\n]*(\[[ \t]*[\r\n]|[\r\n]\s*["},]))')

@@ -1,18 +1,20 @@
 """Files of prompts: one for each line or record."""
 
 import os
+import re
 from collections.abc import Iterator
+from typing import Any
 
 from gpt_mesh import files
 from gpt_mesh.config import limits
 from gpt_mesh.console import note
-from gpt_mesh.documents import examples
 from gpt_mesh.documents.archives.containers import Member, read_members
-from gpt_mesh.documents.conversations import Conversation, conversation_of, is_conversation
+from gpt_mesh.documents.columns import KEYS, columns_of
+from gpt_mesh.documents.conversations import Conversation, are_messages, conversation_of
 from gpt_mesh.documents.decoding import decode, lines_of
 from gpt_mesh.documents.documents import RECORD_READERS, format_of
 from gpt_mesh.documents.inputs import STDIN, not_found
-from gpt_mesh.documents.reading import BrokenInput, Reading, Record, find_keys, invalid_at
+from gpt_mesh.documents.reading import OR_NAME_ENCODING, BrokenInput, Reading, Record, find_keys, invalid_at
 from gpt_mesh.errors import InputError
 
 
@@ -26,8 +28,9 @@ def read_prompts(path: str) -> list[str | Conversation]:
     try:
         prompts = list(map(_prompt, read_members(path, reading, _records)))
     except BrokenInput as error:
-        problem = error.problem.partition(" Name the one that holds")[0]
-        problem = problem.replace("name its encoding with --encoding", "save it as UTF-8")
+        problem = error.problem.replace(OR_NAME_ENCODING, "")
+        problem = re.sub(r"Name the columns: .*", 'Name the one with the prompts "prompt".', problem)
+        problem = re.sub(r", or name another column .*", ".", problem)
         raise InputError(f"{error.where}: {problem}") from None
     for line in reading.tally.lines():
         note(line)
@@ -38,7 +41,7 @@ def read_prompts(path: str) -> list[str | Conversation]:
 
 def _records(member: Member, reading: Reading) -> Iterator[Record]:
     if read := RECORD_READERS.get(format_of(member)):
-        yield from read(member, reading, (*examples.KEYS, "text"))
+        yield from read(member, reading, ("prompt", "text", *KEYS))
         return
     lines = lines_of(decode(member.stream, member.name, reading), member.name, limits.ROW_CHARACTERS)
     for number, line in enumerate(lines, 1):
@@ -48,10 +51,23 @@ def _records(member: Member, reading: Reading) -> Iterator[Record]:
             reading.tally.skip("blank lines", f"{member.name}, line {number}")
 
 
+def _of_conversation(record: dict[str, Any]) -> dict[str, Any]:
+    """Its cells by their role, or nothing if it is a bare `prompt` or `text`."""
+    columns = columns_of(record)
+    values = columns.values(record)
+    values.pop("completion", None)
+    bare = find_keys(record, ["prompt", "text"])
+    if "prompt" in bare and columns.roles.get("prompt") == bare["prompt"]:
+        is_bare = columns.is_literal or not columns.are_whole
+        return {} if is_bare and not (values.get("system") or are_messages(values["prompt"])) else values
+    is_asked = values.get("prompt") is not None and (columns.are_whole or "text" not in bare)
+    return values if is_asked or values.get("messages") is not None else {}
+
+
 def _prompt(record: Record) -> str | Conversation:
     value, where = record
-    if isinstance(value, dict) and is_conversation(value):
-        conversation = conversation_of(value, where)
+    if isinstance(value, dict) and (values := _of_conversation(value)):
+        conversation = conversation_of(values, where)
         if conversation.messages[-1]["role"] == "assistant":
             conversation.messages.pop()
         if not conversation.messages:

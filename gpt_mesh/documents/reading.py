@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 from gpt_mesh.config.run import DataSettings
 from gpt_mesh.errors import InputError
 
+_MOST_NAMES = 24
 BROKEN_FILES = "broken files, from the fault on"
-INVALID_TEXT = "the text is not valid Unicode. Repair it, or name the file's encoding with --encoding."
+# What reads a file that no such setting applies to, such as one of prompts, removes this from a message.
+OR_NAME_ENCODING = ", or name its encoding with `--encoding NAME` (in a run, `encoding=NAME`)"
+INVALID_TEXT = f"the text is not valid Unicode. Repair the file, save it as UTF-8{OR_NAME_ENCODING}."
 
 
 class Fragment(NamedTuple):
@@ -49,9 +52,10 @@ class ReadOptions:
             if self.encoding is not None:
                 codecs.getincrementaldecoder(self.encoding)
                 b"a".decode(self.encoding, "ignore")  # Refuses codecs such as "hex", which give no text.
-        except LookupError:
+        except (LookupError, ValueError):
             raise InputError(
-                f'--encoding: no text encoding is named "{self.encoding}". Use one such as utf-8 or cp1251.'
+                f'--encoding, encoding=: no text encoding is named "{self.encoding}". '
+                "Use one such as utf-8 or cp1251."
             ) from None
 
 
@@ -66,8 +70,8 @@ class Tally:
     converted: dict[str, int] = dataclasses.field(default_factory=dict)
     first_seen: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def skip(self, reason: str, where: str) -> None:
-        self.skipped[reason] = self.skipped.get(reason, 0) + 1
+    def skip(self, reason: str, where: str, count: int = 1) -> None:
+        self.skipped[reason] = self.skipped.get(reason, 0) + count
         self.first_seen.setdefault(reason, where)
 
     def convert(self, reason: str, where: str) -> None:
@@ -141,13 +145,22 @@ def find_keys(names: Collection[str], keys: Sequence[str]) -> dict[str, str]:
 
 
 def missing_key(where: str, kind: str, names: Collection[str], key: str) -> BrokenInput:
-    fix = "Name the one that holds the text with `gpt-mesh tokenize --text-key NAME`."
-    if len(find_keys(names, ["prompt", "completion"])) == 2:
-        fix = "To fine-tune on prompts and completions, give the file itself as `datasets`."
-    elif find_keys(names, ["messages", "conversations", "instruction"]):
-        fix = "To fine-tune on conversations, give the file itself as `datasets`."
-    found = ", ".join(f'"{name[:40]}"' for name in list(names)[:12]) or "none"
-    return BrokenInput(where, f'no {kind} is named "{key}" (found: {found}). {fix}')
+    fix = (
+        "Name the columns: `columns.prompt=NAME columns.completion=NAME` for questions and answers, "
+        "`columns.messages=NAME` for conversations, or `columns.text=NAME` for documents "
+        "(with `gpt-mesh tokenize`, `--text-key NAME`)."
+    )
+    if key == "text" and find_keys(
+        names, ["completion", "messages", "conversations", "instruction", "answer"]
+    ):
+        fix = f"To fine-tune on such records, give the file itself as `datasets`. {fix}"
+    return BrokenInput(where, f'no {kind} is named "{key}" (found: {quoted(names)}). {fix}')
+
+
+def quoted(names: Collection[str]) -> str:
+    """The names of columns, for a message."""
+    shown = (name[:40].encode(errors="replace").decode() for name in list(names)[:_MOST_NAMES])
+    return (", ".join(f'"{name}"' for name in shown) or "none") + ", ..." * (len(names) > _MOST_NAMES)
 
 
 def invalid_at(text: str) -> int | None:

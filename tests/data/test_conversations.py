@@ -87,10 +87,10 @@ def test_each_token_of_a_long_conversations_answers_counts_once(n_ctx):
     ("record", "message"),
     [
         ({"messages": [{"role": "robot", "content": "a"}]}, 'line 2, message 1: the role is "robot"'),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "message 1: the content is"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 'message 1: .*type "image"'),
         ({"messages": "hello"}, 'line 2: "messages" holds text that is not JSON'),
         ({"messages": turns(*"a" * 3000)}, "line 2: has 3,000 messages"),
-        ({"instruction": "a", "output": 4}, 'line 2: "output" holds 4'),
+        ({"instruction": "a", "output": [4]}, r"line 2: the completion is \[4\]"),
         ({"messages": turns("a", "b"), "tools": [{"name": "f"}]}, "line 2: .*no form for tools"),
         ({"other": 1}, 'line 2: has no "messages"'),
     ],

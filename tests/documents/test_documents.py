@@ -5,8 +5,9 @@ import json
 import random
 import sys
 
+import pyarrow
 import pytest
-from documents.corpus_files import COMPRESSORS, parquet, read, tar, zipped
+from documents.corpus_files import COMPRESSORS, arrow, parquet, read, tar, zipped
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -36,6 +37,7 @@ FORMATS = {
     "a.json": json.dumps([{"text": text} for text in DOCUMENTS], indent=2).encode(),
     "a.csv": CSV.encode(),
     "a.parquet": parquet(score=[1, 2], text=DOCUMENTS),
+    "a.arrow": arrow(pyarrow.table({"score": [1, 2], "text": DOCUMENTS})),
 }
 
 
@@ -68,21 +70,63 @@ def test_a_carriage_return_stays_unless_it_is_how_the_file_was_saved(saved):
     assert read(windows, keep_crlf=True)[0] == ["a\r\nb\r\n"]
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("Line\n Привет, мир", "cp1251"), ("Line\n 你好世界", "gbk")])
-def test_another_scripts_code_page_is_refused_until_it_is_named(saved, text, encoding):
-    text = "Plain lines around it change nothing.\n" * 100 + text
-    path = saved("a.txt", text.encode(encoding))
-    with pytest.raises(InputError, match=r"a\.txt.*--encoding"):
-        read(path)
-    assert read(path, encoding=encoding)[0] == [text]
+SENTENCES = [
+    ("cp1250", "Včera večer jsme šli přes řeku do města, protože děti chtěly vidět nové náměstí a věž."),
+    ("cp1250", "Tegnap este átmentünk a hídon, mert a gyerekek látni akarták az első gyönyörű szökőkutat."),
+    (
+        "cp1254",
+        "Dün akşam köprüden geçtik, çünkü çocuklar İstanbul'un ışıklarını ve dağları görmek istiyordu.",  # noqa: RUF001
+    ),
+    ("cp1251", "Вчера вечером мы перешли через реку, потому что дети хотели увидеть новую площадь."),
+    ("gbk", "昨天晚上我们过了河，因为孩子们想看看新的广场和那座很高的塔。"),  # noqa: RUF001
+    ("shift_jis", "昨日の夜、子供たちが新しい広場を見たがったので、私たちは川を渡りました。"),
+]
+
+
+@pytest.mark.parametrize(("encoding", "text"), SENTENCES, ids=["cs", "hu", "tr", "ru", "zh", "ja"])
+def test_text_in_its_languages_code_page_is_read_in_every_format(saved, encoding, text):
+    record = json.dumps({"text": text}, ensure_ascii=False)
+    for name, content in ("a.txt", text), ("a.jsonl", record), ("a.csv", f'id,text\n1,"{text}"\n'):
+        documents, tally = read(saved(name, content.encode(encoding)))
+        assert (documents, len(tally.converted)) == ([text], 1)
+
+
+def test_a_named_encoding_overrules_the_detected_one(saved):
+    text = SENTENCES[0][1]
+    path = saved("a.txt", text.encode("cp1250"))
+    assert read(path, encoding="latin-1")[0] == [text.encode("cp1250").decode("latin-1")]
+    with pytest.raises(InputError, match=r"a\.txt, line 1.*--encoding NAME.*encoding=NAME"):
+        read(path, encoding="utf-8")
+
+
+@pytest.mark.parametrize("fault", [b"\xff", b"\xe9", "🙂".encode()[:3]])
+@pytest.mark.parametrize("text", ["café\n", SENTENCES[0][1] + "\n", SENTENCES[4][1] + "\n"])
+def test_utf8_with_a_damaged_byte_is_named_and_not_taken_for_a_code_page(saved, text, fault):
+    with pytest.raises(InputError, match=r"a\.txt, line 2: the text is not valid Unicode"):
+        read(saved("a.txt", text.encode() + fault + b" and on\n"))
+
+
+def test_utf8_that_starts_long_after_a_damaged_byte_is_not_garbled(saved, monkeypatch):
+    monkeypatch.setattr(decoding, "CHUNK", 63)
+    with pytest.raises(
+        InputError, match=r"a\.txt, line \d+: the text is UTF-8 after this line, but not before"
+    ):
+        read(saved("a.txt", b"Un caf\xe9 au lait.\n" + b"Plain words.\n" * 100 + "Un café.\n".encode()))
+
+
+@pytest.mark.parametrize("shift", range(5))
+def test_utf8_is_read_wherever_the_sample_cuts_a_character(saved, monkeypatch, shift):
+    monkeypatch.setattr(decoding, "CHUNK", 63)
+    text = "é" + "a" * (120 + shift) + "🙂 and on"
+    assert read(saved("a.txt", text))[0] == [text]
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("ภาษาไทยเป็นภาษาที่มีระดับเสียง", "utf-16-le"),
-        ("ภาษาไทยเป็นภาษาที่มีระดับเสียง", "utf-16-be"),
-        ("Привет", "utf-16-le"),
+        ("ภาษาไทยเป็นภาษาที่มีระดับเสียง\n" * 5, "utf-16-le"),
+        ("ภาษาไทยเป็นภาษาที่มีระดับเสียง\n" * 5, "utf-16-be"),
+        ("Привет, мир\n", "utf-16-le"),
         ("Plain text", "utf-32-be"),
         ("Title\n日本語の文章です。", "iso2022_jp"),
         ("한국어 문장입니다.\n둘째 줄입니다.", "iso2022_kr"),
@@ -97,7 +141,19 @@ def test_an_encoding_without_a_mark_is_read_and_reported(saved, text, encoding):
     assert (documents, tally.converted) == ([text], {f"files from {name}": 1})
 
 
-@pytest.mark.parametrize("text", ["schÃ¶n", "\x1b[32mgreen\x1b[0m é", "padded\0\n", "!?" * 50, "é", "+/v8 a"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "schÃ¶n",
+        "\x1b[32mgreen\x1b[0m é",
+        "padded\0\n",
+        "!?" * 50,
+        "é",
+        "+/v8 a",
+        "~{<:Ky2;S{#,~}",
+        '<meta charset="iso-8859-2">é\x01',
+    ],
+)
 def test_odd_text_in_utf8_is_not_taken_for_another_encoding(saved, text):
     documents, tally = read(saved("a.txt", text))
     assert (documents, tally.converted) == ([text], {})
@@ -106,7 +162,7 @@ def test_odd_text_in_utf8_is_not_taken_for_another_encoding(saved, text):
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_the_first_accent_may_come_after_any_amount_of_ascii(saved, monkeypatch, encoding):
     monkeypatch.setattr(decoding, "CHUNK", 63)
-    text = "Plain words.\n" * 100 + "Un café au lait.\n"
+    text = "\x1b[1mPlain words.\n" + "Plain words.\n" * 100 + "Un café au lait.\n"
     assert read(saved("a.txt", text.replace("\n", "\r\n").encode(encoding)))[0] == [text]
 
 
@@ -242,6 +298,7 @@ def test_a_broken_record_stops_with_its_line_or_is_skipped_and_counted(saved, na
         ("a.csv", "id,kind,body\n1,text,a\n2,image,b\n"),
         ("a.txt", random.Random(0).randbytes(2000)),
         ("a.parquet", FORMATS["a.parquet"][:-20]),
+        ("a.arrow", FORMATS["a.arrow"][:-20]),
         ("a.zip", zipped({"a.jsonl": JSONL})[:-30]),
         ("a.tar", tar({"a.txt": b"a", "b.txt": b"b"})[:1024]),
         ("a.tar", tar({"a.txt": b"a", "b.txt": b"b"}).replace(b"b.txt", b"c.txt")),
