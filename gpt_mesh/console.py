@@ -1,6 +1,7 @@
 """Notes and progress on stderr: a bar on a terminal, plain lines in a log."""
 
 import contextlib
+import contextvars
 import errno
 import io
 import os
@@ -10,9 +11,26 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+_shows_notes = contextvars.ContextVar("shows_notes", default=True)
+
 
 def note(message: str) -> None:
     """Never fails: work goes on when its terminal or its pipe has closed."""
+    if _shows_notes.get():
+        _write(message)
+
+
+@contextlib.contextmanager
+def without_notes() -> Iterator[None]:
+    """Progress still shows."""
+    token = _shows_notes.set(False)
+    try:
+        yield
+    finally:
+        _shows_notes.reset(token)
+
+
+def _write(message: str) -> None:
     try:
         tqdm.write(message, file=sys.stderr)
     except OSError as error:
@@ -86,5 +104,5 @@ class _Lines(io.StringIO):
 
     def write(self, text: str) -> int:
         if text.strip():
-            note(text.strip())
+            _write(text.strip())
         return len(text)

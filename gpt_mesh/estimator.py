@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,13 +68,23 @@ class Estimator:
         """Trains up to step `max_steps`, or to the config's length, going on from the newest checkpoint."""
         started, has_input_fn = clock.start(), input_fn is not None
         max_steps = None if max_steps is None else of_kind("max_steps", max_steps, int)
+        _check_input_fn(input_fn)
+        hooks = _checked_hooks(hooks)
+        if (
+            not (has_input_fn or self._run)
+            and (fitted := self._session.inputs.for_training()) is not self._session.inputs
+        ):
+            self._session = Session(fitted)
         if self._session.inputs.saved_step() != self._session.step:
             self._reopen()  # Steps were not saved, or another run has moved the folder on.
         session, inputs = self._session, self._session.inputs
         inputs.check_trainable(has_input_fn)
         last_step = inputs.train_steps if max_steps is None else max_steps
         progress = session.progress if session.is_training else inputs.progress
-        if progress.step >= last_step or stops_early(self.config, progress):
+        has_stopped = stops_early(self.config, progress) and (
+            session.is_training or not inputs.has_new_held_out
+        )
+        if progress.step >= last_step or has_stopped:
             if ending.confirm_finished(inputs, has_input_fn):
                 return self
             self._reopen()  # Loading then finds the damage, and goes back to the checkpoint before it.
@@ -107,6 +117,7 @@ class Estimator:
 
         The keywords are the flags of `gpt-mesh eval`.
         """
+        _check_input_fn(input_fn)
         counts = {"steps": steps, "limit": limit, "stride": stride}
         request = Request.of(self.config, task, data, input_fn is not None, **counts)
         return self._session.evaluate(request, input_fn)
@@ -153,6 +164,26 @@ class Estimator:
 
     def _reopen(self) -> None:
         self._session, self._run = Session(self._session.inputs.reopened()), None
+
+
+def _check_input_fn(input_fn: Any) -> None:
+    if input_fn is not None and not callable(input_fn):
+        raise InputError(
+            f"input_fn: must be a function that returns a tf.data.Dataset, not {input_fn!r:.40}. "
+            "Give other arguments by name, as in train(max_steps=5) or evaluate(data=PATH)."
+        )
+
+
+def _checked_hooks(hooks: Any) -> list[Hook]:
+    """One hook may stand without a list around it."""
+    listed = list(hooks) if isinstance(hooks, Iterable) else [] if hooks is None else [hooks]
+    for hook in listed:
+        if isinstance(hook, type) or not all(hasattr(hook, name) for name in ("begin", "after_step", "end")):
+            raise InputError(
+                f"hooks: {hook!r:.60} is no hook. Subclass gpt_mesh.Hook, override after_step(metrics), "
+                "and give an instance."
+            )
+    return listed
 
 
 def session_of(estimator: Estimator) -> Session:

@@ -4,17 +4,22 @@ import contextlib
 import dataclasses
 import functools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from gpt_mesh import files
-from gpt_mesh.checkpoint import lookup, settings
+from gpt_mesh.checkpoint import lookup, settings, upgrade
 from gpt_mesh.checkpoint.conventions import Adapter
 from gpt_mesh.checkpoint.hugging_face import HuggingFaceModel
+from gpt_mesh.checkpoint.native import Checkpoint
 from gpt_mesh.checkpoint.source import Progress, Source
 from gpt_mesh.checkpoint.vocabulary import with_vocabulary_of
-from gpt_mesh.config import Config, budget
-from gpt_mesh.console import note
-from gpt_mesh.data import Corpus, open_corpus
+from gpt_mesh.config import Config, budget, fitting
+from gpt_mesh.config.shipped import FINETUNE
+from gpt_mesh.console import note, without_notes
+from gpt_mesh.data import Corpus, example_lengths, open_corpus
+from gpt_mesh.data.sources.dataset import LazyTokenizer
+from gpt_mesh.data.sources.entries import parse_entries
 from gpt_mesh.documents.reading import ReadOptions
 from gpt_mesh.errors import InputError
 from gpt_mesh.evaluation.items import read_items
@@ -30,6 +35,9 @@ class Inputs:
         """`resumes` if `source` is this very run's checkpoint."""
         self.source, self.resumes, self._config = source, resumes, config
         self._adapt = Adapter(config, source, resumes)
+        self._is_stored_run = resumes  # Whether the config is that of the run which wrote `source`.
+        self._data_error: InputError | None = None
+        self._has_compared = False
 
     @classmethod
     def of(cls, config: Config, origin: Source | None = None) -> "Inputs":
@@ -39,13 +47,17 @@ class Inputs:
         if source := lookup.newest_in(config.model_path, config):
             return cls(settings.resumed(config, source), source, True)
         lookup.refuse_lost_markers(config.model_path)
+        if source := upgrade.earlier_run(config):
+            return cls.of(config.replace(model_path=os.path.dirname(source.path)))
         return cls.fresh(config, origin)
 
     @classmethod
     def fresh(cls, config: Config, origin: Source | None = None) -> "Inputs":
-        """The inputs of a new run, ignoring whatever `model_path` holds."""
+        """The inputs of a new run, ignoring whatever `model_path` holds. With `origin`, it is fitted already."""
         if not config.run.init_from:
-            return cls(config, None, False)
+            if config.shipped == FINETUNE:
+                raise InputError(f"{FINETUNE}: has no model of its own. Add init_from=MODEL.")
+            return cls(config, None, False)._fitted(fits_context=False)
         source = origin or lookup.open_model(config.run.init_from, fallback=config)
         config, source = with_vocabulary_of(config, source)
         shaped = settings.with_shape_of(config, source)
@@ -53,7 +65,8 @@ class Inputs:
             note(
                 f"{source.path} has {shaped.model.n_ctx} positions, so n_ctx is that and not {config.model.n_ctx}."
             )
-        return cls(shaped, source, False)
+        inputs = cls(shaped, source, False)
+        return inputs if origin else inputs._fitted(fits_context="n_ctx" not in config.given)
 
     @classmethod
     def stored(
@@ -66,7 +79,9 @@ class Inputs:
             source = dataclasses.replace(source, tokenizer=str(overrides["tokenizer"]))
         resumes = lookup.is_in_run(source, model) and not best and "model_path" not in overrides
         place = {"model_path": model} if resumes else {"model_path": None, "init_from": source.path}
-        return cls(settings.stored_config(source, place | overrides), source, resumes)
+        inputs = cls(settings.stored_config(source, place | overrides), source, resumes)
+        inputs._is_stored_run = isinstance(source, Checkpoint)
+        return inputs
 
     @property
     def step(self) -> int:
@@ -84,6 +99,32 @@ class Inputs:
 
     def reopened(self) -> "Inputs":
         return Inputs.of(self._config, None if self.resumes else self.source)
+
+    def for_training(self) -> "Inputs":
+        """A published model that was opened by its path has no settings for training, and gets `finetune`'s."""
+        config = self._config
+        if not isinstance(self.source, HuggingFaceModel) or config.defaults or not config.data.datasets:
+            return self
+        chosen = {key: config.given[key] for key in config.typed}
+        return Inputs.of(Config.load(FINETUNE, **chosen | {"model_path": config.model_path}))
+
+    @property
+    def has_new_held_out(self) -> bool:
+        """Whether the run that resumes was evaluated on other tokens, so that its losses do not compare."""
+        if not (self.source and self.resumes and self.progress.data_fingerprint and self.has_data):
+            return False
+        before, now = settings.as_stored(self.source), self._config
+        counts = {
+            min(one.run.eval_steps * one.run.eval_batch_size, self.corpus.held_out_sequences)
+            for one in (before, now)
+        }
+        if len(counts - {0}) > 1:
+            return True
+        if stored := self.progress.held_out_fingerprint:
+            return stored != self.corpus.held_out_fingerprint
+        return upgrade.has_new_held_out(
+            self.source, now, settings.data_of(self.source), self.corpus.fingerprint
+        )
 
     def check_trainable(self, has_input_fn: bool) -> None:
         if self.source and self.resumes:
@@ -107,6 +148,7 @@ class Inputs:
         if data is None:
             if not (self.has_data and self.corpus.has_held_out):
                 raise InputError("There is no held-out data. Give some with --data or eval_datasets.")
+            self._say_if_changed()
             return self.corpus
         # Without a stored model, it is the training data that says which tokenizer this is.
         return self._open(None if self.source else self._config.data.datasets, data)
@@ -146,6 +188,8 @@ class Inputs:
 
     @functools.cached_property
     def corpus(self) -> Corpus:
+        if self._data_error:
+            raise self._data_error
         return self._open(self._config.data.datasets, self._config.data.eval_datasets)
 
     @functools.cached_property
@@ -215,20 +259,75 @@ class Inputs:
                 f"early_stopping: nothing is evaluated before the last step, {steps}. Set steps_per_eval below that."
             )
 
-    def _open(self, datasets: Any, eval_datasets: Any) -> Corpus:
+    def _say_if_changed(self) -> None:
+        if self._has_compared or not (self.source and self._is_stored_run) or self._data_may_name_tokenizer:
+            return
+        self._has_compared, stored, corpus = True, self.source.progress, self.corpus
+        if stored.held_out_fingerprint not in (None, corpus.held_out_fingerprint):
+            note(
+                f"The held-out data has changed since {self.source.path} was saved, so its losses do not compare."
+            )
+        elif stored.data_fingerprint not in (None, corpus.fingerprint):
+            note(f"The training data has changed since {self.source.path} was saved.")
+
+    def _fitted(self, fits_context: bool) -> "Inputs":
+        """Works out what a new run's config leaves open. Data that cannot be read is an error once it is needed."""
+        data, is_tuning = self._config.data, self.source is not None
+        sizes: tuple[int | None, int | None] = (None, None)
+        corpus = None
+        if fits_context:
+            with self._deferring_errors():
+                sizes = self._sizes()
+            self._config = fitting.with_context(self._config, *sizes)
+        self._config.check_sizes()
+        if data.datasets and (is_tuning or self._config.run.train_epochs):
+            with self._deferring_errors():
+                corpus = self.corpus
+        sequences = corpus.sequences_per_epoch if corpus else None
+        if is_tuning:
+            self._config = fitting.for_tuning(
+                self._config, sequences, corpus.held_out_sequences if corpus else 0
+            )
+        else:
+            self._config = fitting.for_pretraining(self._config, sequences)
+        return self
+
+    @contextlib.contextmanager
+    def _deferring_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self._data_error = error
+
+    def _sizes(self) -> tuple[int | None, int | None]:
+        """The tokens in the longest example, and those of plain text to train on."""
+        data, longest, texts = self._config.data, [], []
+        named = (self.source and self.source.tokenizer) or data.tokenizer or self._assumed_tokenizer
+        tokenizer = LazyTokenizer.named(named).adapted(self._adapt)
+        with without_notes():  # They come when the corpus is opened.
+            for key in settings.DATA:
+                for name in (name for name, weight in parse_entries(key, self._config[key]) if weight != 0):
+                    if (lengths := example_lengths(name, tokenizer, ReadOptions.of(data))) is not None:
+                        longest.append(int(lengths.max()))
+                    elif key == "datasets":
+                        texts.append(name)
+            tokens = self._open(texts, data.eval_datasets, n_ctx=1).train_tokens if texts else None
+        return max(longest, default=None), tokens
+
+    def _open(self, datasets: Any, eval_datasets: Any, n_ctx: int | None = None) -> Corpus:
         data = self._config.data
         corpus = open_corpus(
             datasets,
             eval_datasets,
             tokenizer=self.source.tokenizer if self.source else None,
             default_tokenizer=data.tokenizer or self._assumed_tokenizer,
-            n_ctx=self._config.model.n_ctx,
+            n_ctx=n_ctx or self._config.model.n_ctx,
             seed=self._config.run.seed,
             shuffle=data.shuffle,
             packed=data.pack_examples is not False,
             adapt=self._adapt,
             reading=ReadOptions.of(data),
-            resumed=self.source.progress.data_fingerprint if self.source and self.resumes else None,
+            resumed=self.source.progress.data_fingerprint if self.source and self._is_stored_run else None,
         )
         if corpus.has_examples:
             self._config.model.require_causal("A dataset of pairs or conversations", "Use plain text.")

@@ -14,7 +14,6 @@ from gpt_mesh.planning.machine import Machine
 from gpt_mesh.planning.plan import Plan
 from gpt_mesh.sampling.options import SamplingOptions
 from gpt_mesh.session import Session
-from gpt_mesh.training.workload import eval_batch_size
 
 _LONGEST_STEP = 5.0  # Seconds by the cost model. Of a longer step, only a part is timed.
 _TIMED_SECONDS = 4.0
@@ -40,7 +39,7 @@ def measure(machine: Machine, plan: Plan, work: Workload, inputs: Inputs | None,
         return timings
     session = trial.session_on(inputs)
     if work.evaluated_rows:
-        rows = min(eval_batch_size(plan.config), inputs.corpus.held_out_sequences)
+        rows = min(plan.config.run.eval_batch_size, inputs.corpus.held_out_sequences)
         rows = rows if short is plan else min(rows, short.config.batch_size)
         request = Request.of(plan.config, "loss", None, limit=rows)
         setup, seconds, _ = _twice(lambda: session.evaluate(request))

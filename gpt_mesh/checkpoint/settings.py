@@ -5,15 +5,16 @@ import os
 from typing import Any
 
 from gpt_mesh import files
+from gpt_mesh.checkpoint import upgrade
 from gpt_mesh.checkpoint.native import Checkpoint
 from gpt_mesh.checkpoint.source import Source
-from gpt_mesh.config import Config, ModelSettings
+from gpt_mesh.config import Config, ModelSettings, OptimizerSettings
 from gpt_mesh.config.config import FIELDS, GROUPS, mark
 from gpt_mesh.config.declare import checked, show
 from gpt_mesh.config.model import ARCHITECTURES
 from gpt_mesh.config.objective import MASKED_MODEL
 from gpt_mesh.config.rotary import ORIGINAL, parse_scaling
-from gpt_mesh.config.run import LENGTHS
+from gpt_mesh.config.run import BATCHES, LENGTHS
 from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import load_tokenizer
@@ -24,6 +25,11 @@ _STRUCTURAL = [key for key, field in FIELDS.items() if field.metadata["structura
 _ROTARY = ("rotary_base", "local_rotary_base", "rotary_scaling")
 # A stored run says what its machine was, not what this one is.
 _PLACEMENT = ("device", "device_count", "tpu", "mesh_shape", "layout", "shard_state")
+# What `finetune` chooses. A run from `init_from` keeps these unless they are given anew.
+_RECIPE = {
+    *(field.name for field in dataclasses.fields(OptimizerSettings)),
+    *(*BATCHES, *LENGTHS, "eval_batch_size", "eval_steps", "steps_per_checkpoint", "steps_per_eval"),
+} - {"log_grads"}
 # The keys that change what a step computes. The data is compared by its fingerprint.
 _NUMERIC = {
     field.name
@@ -35,8 +41,10 @@ _NUMERIC = {
 
 def stored_config(source: Source, overrides: dict[str, Any]) -> Config:
     """The config of a model that is opened by its path."""
-    values = {key: value for key, value in source.settings.items() if key not in _PLACEMENT}
-    stored = Config(values | data_of(source), source.name)
+    values = _anywhere(source.settings) | data_of(source)
+    stored = Config(values, source.name, _anywhere(_defaults(source)))
+    if "n_ctx" in overrides:
+        stored = stored.with_defaults(predict_n_ctx=None)
     context = {key: overrides[key] for key in ("n_ctx", "n_positions") if overrides.get(key) is not None}
     positions = _positions(stored.model, context)
     config = mark(stored.replace(**{"n_positions": positions} | overrides), typed=overrides, chosen=())
@@ -49,17 +57,32 @@ def stored_config(source: Source, overrides: dict[str, Any]) -> Config:
     return config
 
 
+def _anywhere(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in _PLACEMENT}
+
+
+def _defaults(source: Source) -> dict[str, Any]:
+    return upgrade.defaults_of(source, data_of(source).get("datasets"))
+
+
+def as_stored(source: Source) -> Config:
+    return Config(source.settings, source.name, _defaults(source))
+
+
 def data_of(source: Source) -> dict[str, Any]:
     """The data that a stored model names, with paths that lead there from this working folder."""
     values = {key: source.settings[key] for key in DATA if key in source.settings}
     if isinstance(source, Checkpoint):
-        return {key: _found_from(source.manifest["working_folder"], value) for key, value in values.items()}
+        return {key: _found_from(_homes(source), value) for key, value in values.items()}
     return values
 
 
 def with_shape_of(config: Config, source: Source, resumes: bool = False) -> Config:
-    """For `init_from`: the stored model's shape replaces the config's, but never a key that was typed."""
-    stored = Config(source.settings).model
+    """For `init_from`: the stored model's shape replaces the config's, but never a key that was typed.
+
+    Sizes are left unchecked, since a new run has yet to fit its `n_ctx`.
+    """
+    stored = source.config.model
     wanted = {key: config.given[key] for key in (config.typed if resumes else config.chosen)}
     changes = _rotary_changes(stored, wanted)
     changes |= {key: config.given[key] for key in MASKED_MODEL if key in config.given}
@@ -67,7 +90,9 @@ def with_shape_of(config: Config, source: Source, resumes: bool = False) -> Conf
     replaced = [key for key in _STRUCTURAL if key not in changes and _contradicts(config, key, shape)]
     for key in filter(config.typed.__contains__, replaced):
         raise _fixed(source, key, config.given[key], shape[key])
-    n_ctx = min(config.given.get("n_ctx", shape["n_positions"]), shape["n_positions"])
+    n_ctx = min(
+        config.given.get("n_ctx", stored.n_ctx if resumes else shape["n_positions"]), shape["n_positions"]
+    )
     if "n_ctx" in config.typed and n_ctx < config.model.n_ctx:
         raise InputError(
             f"n_ctx: {config.model.n_ctx} is longer than the {n_ctx} positions that {source.path} has learned. "
@@ -79,14 +104,12 @@ def with_shape_of(config: Config, source: Source, resumes: bool = False) -> Conf
     defaults = ARCHITECTURES[config.model.architecture] | ARCHITECTURES[stored.architecture]
     given = {key: config[key] for key in defaults if "architecture" in config.given} | config.given
     kept = {key: value for key, value in given.items() if key not in _STRUCTURAL}
-    config = mark(Config(kept | shape | {"n_ctx": n_ctx}, config.name), config.typed, config.chosen)
-    config.check_sizes()
-    return config
+    return config.remade(kept | shape | {"n_ctx": n_ctx}, config.defaults)
 
 
 def resumed(config: Config, source: Source) -> Config:
-    """Checks that the config describes the model in its folder, and fills in what it left to that model."""
-    stored = Config(source.settings)
+    """Checks that the config describes the model in its folder, and fills in what it left to that run."""
+    stored = as_stored(source)
     if config.run.init_from:
         config = with_shape_of(config, source, resumes=True)
     elif config.model.n_vocab is None:
@@ -97,7 +120,17 @@ def resumed(config: Config, source: Source) -> Config:
         raise another_run(
             config, f"holds another model: its {key} is {show(there)}, and this config's {show(here)}"
         )
+    config = config.remade(config.given, _kept(config, stored))
+    config.check_sizes()
     return config
+
+
+def _kept(config: Config, stored: Config) -> dict[str, Any]:
+    """A run keeps its own defaults, and its own values of the keys that would else be chosen for it again."""
+    chosen = {*config.defaults, *(_RECIPE if config.run.init_from else ())}
+    chosen |= {*BATCHES} if chosen & {*BATCHES} else set()
+    kept = stored.defaults | {key: value for key, value in stored.given.items() if key in chosen}
+    return {key: value for key, value in _anywhere(kept).items() if key not in _STRUCTURAL}
 
 
 def another_run(config: Config, problem: str) -> InputError:
@@ -108,7 +141,7 @@ def another_run(config: Config, problem: str) -> InputError:
 
 
 def changed_settings(config: Config, source: Source, only_numeric: bool = False) -> list[str]:
-    stored = Config(source.settings)
+    stored = as_stored(source)
     keys = [key for key in FIELDS if key not in (*_STRUCTURAL, "model_path") and config[key] != stored[key]]
     if any(one[key] for one in (config, stored) for key in LENGTHS[1:]):
         keys = [key for key in keys if key != "train_steps"]  # Its default is not in force.
@@ -194,16 +227,22 @@ def _differences(config: Config, stored: Config) -> dict[str, tuple[Any, Any]]:
     return {key: (here[key], there[key]) for key in here if here[key] != there[key]}
 
 
-def _found_from(folder: str, value: Any) -> Any:
-    """Data paths that were relative to another working folder."""
+def _homes(checkpoint: Checkpoint) -> list[str]:
+    """Where the run's relative paths began: its working folder, or that folder's new place if it has moved."""
+    homes = [checkpoint.manifest["working_folder"]]
+    inside = os.sep + os.path.normpath(checkpoint.config.model_path)
+    if (run := os.path.dirname(os.path.abspath(checkpoint.path))).endswith(inside):
+        homes.append(run.removesuffix(inside))
+    return homes
+
+
+def _found_from(homes: list[str], value: Any) -> Any:
+    """Data paths as seen from here. A file of the same name in this folder comes last."""
     if isinstance(value, list):
-        return [_found_from(folder, item) for item in value]
-    if (
-        isinstance(value, str)
-        and not files.is_url(value)
-        and not files.exists(value)
-        and not files.glob(value)
-    ):
-        there = os.path.join(folder, value)
-        return there if files.exists(there) or files.glob(there) else value
+        return [_found_from(homes, item) for item in value]
+    if not isinstance(value, str) or files.is_url(value):
+        return value
+    for home in homes:
+        if files.exists(there := os.path.join(home, value)) or files.glob(there):
+            return value if os.path.realpath(home) == os.path.realpath(os.curdir) else there
     return value

@@ -10,6 +10,7 @@ from gpt_mesh.config import Config
 from gpt_mesh.config.config import FIELDS
 from gpt_mesh.config.declare import show
 from gpt_mesh.config.reading import parse_overrides
+from gpt_mesh.config.run import COLUMNS
 from gpt_mesh.mesh.cluster import process_place
 from gpt_mesh.training.hooks.metrics_log import json_line
 
@@ -17,6 +18,18 @@ if TYPE_CHECKING:
     from gpt_mesh.checkpoint.source import Source
     from gpt_mesh.estimator import Estimator
     from gpt_mesh.inputs import Inputs
+
+_TEXT_KEYS: tuple[str, ...] = (
+    "model_path",
+    "init_from",
+    "datasets",
+    "eval_datasets",
+    "tpu",
+    "chat_template",
+    "encoding",
+)
+_TEXT_KEYS += tuple(f"columns.{role}" for role in COLUMNS)
+MODEL_HELP = "a run's folder, a checkpoint, a gpt-neo or Hugging Face folder, or hf:NAME"
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
@@ -32,11 +45,7 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model",
-        metavar="MODEL",
-        help="a run's folder, a checkpoint, a gpt-neo or Hugging Face folder, or hf:NAME",
-    )
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     add_overrides(parser)
     parser.add_argument(
         "--config", metavar="FILE", help="the config of a gpt-neo folder that holds no config.json"
@@ -56,10 +65,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def overrides_of(args: argparse.Namespace) -> dict[str, Any]:
-    overrides = parse_overrides(
-        args.overrides,
-        text_keys=("model_path", "init_from", "datasets", "eval_datasets", "tpu", "chat_template"),
-    )
+    overrides = parse_overrides(args.overrides, text_keys=_TEXT_KEYS)
     return overrides | ({"tpu": args.tpu} if getattr(args, "tpu", None) else {})
 
 

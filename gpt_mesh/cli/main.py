@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from gpt_mesh import console, runtime
-from gpt_mesh.cli import check, compare, data, evaluate, export, inspect, plan, sample, train
+from gpt_mesh.cli import check, compare, data, evaluate, export, finetune, inspect, plan, sample, train
 from gpt_mesh.errors import InputError, RunError
 from gpt_mesh.training import clock
 
 _COMMANDS = {
     "train": ("Train, or resume if model_path holds a checkpoint.", train.add, train.run),
+    "finetune": ("Tune a model on conversations, pairs or text.", finetune.add, finetune.run),
     "eval": ("Evaluate a model.", evaluate.add, evaluate.run),
     "sample": ("Generate text.", sample.add, sample.run),
     "tokenize": ("Turn text into a dataset.", data.add_tokenize, data.run_tokenize),

@@ -6,9 +6,10 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from gpt_mesh import files
-from gpt_mesh.cli import arguments
+from gpt_mesh.cli import arguments, finetune
 from gpt_mesh.config import Config
 from gpt_mesh.config.declare import show
+from gpt_mesh.config.shipped import FINETUNE
 from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
 from gpt_mesh.planning import launch
@@ -43,6 +44,8 @@ def add(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.config == FINETUNE:
+        args.overrides = finetune.as_overrides(args.overrides)
     config = arguments.load_config(args)
     hardware = named_hardware(args.hardware) if args.hardware else None
     if args.compile and not hardware:
@@ -76,6 +79,7 @@ def run(args: argparse.Namespace) -> None:
     cost = plan.estimate
     result: dict[str, Any] = {
         "parameters": cost.parameters,
+        **{key: config[key] for key in ("n_ctx", "train_batch_size", "lr", "warmup_steps")},
         "hardware": plan.hardware.name,
         "mesh_shape": plan.layout.mesh_shape,
         "layout": str(plan.layout),
@@ -137,6 +141,7 @@ def _readable(result: dict[str, Any]) -> dict[str, Any]:
         )
         for key, value in result.items()
     }
+    rows["lr"] = f"{result['lr']:g}"
     rows["layout"] = rows["layout"] or "none"
     rows["fits"] = "yes" if result["fits"] else "no, it does not fit"
     if "advice" in rows:

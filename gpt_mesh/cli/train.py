@@ -24,18 +24,16 @@ def run(args: argparse.Namespace) -> None:
     dedicate_process(inputs.config)
 
     from gpt_mesh.estimator import Estimator, session_of
-    from gpt_mesh.training.hooks.periodic import sample_text
+    from gpt_mesh.training import outcome
 
     last = _LastStep()
     estimator = Estimator(inputs).train(hooks=[last])
     if session_of(estimator).is_out_of_time:
         raise SystemExit(1)  # Status 0 would say that the run is done.
-    sample = sample_text(session_of(estimator)) if last.metrics and config.run.steps_per_sample else None
-    if arguments.prints_results():
-        if "eval_loss" in last.metrics:
-            print(f"held-out loss {last.metrics['eval_loss']:.4f}")
-        if sample is not None:
-            print(f"sample:\n{sample}")
+    session = session_of(estimator)
+    lines = outcome.lines(session, last.metrics) if last.metrics else []
+    if lines and arguments.prints_results():
+        print(*lines, sep="\n")
 
 
 class _LastStep(Observer):

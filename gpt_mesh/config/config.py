@@ -7,7 +7,7 @@ import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from gpt_mesh.config import legacy, limits, size
+from gpt_mesh.config import legacy, limits, shipped, size
 from gpt_mesh.config.declare import check_texts, checked
 from gpt_mesh.config.layout import Layout, find_misfit, fixed_sizes, parse_mesh_shape, parse_rules
 from gpt_mesh.config.mesh import MeshSettings
@@ -40,6 +40,7 @@ class Config(Mapping[str, Any]):
     """Checked, frozen settings. Read one as `config.n_ctx` or `config["n_ctx"]`."""
 
     name: str
+    shipped: str | None  # The name under which it was loaded, if it is one of ours.
     given: dict[str, Any]
     # What stands in for keys that are not given: fitted to the data, or kept from a stored run.
     defaults: dict[str, Any]
@@ -77,17 +78,18 @@ class Config(Mapping[str, Any]):
         typed = {key: checked(FIELDS[key], value) for key, value in defaults.items()} | typed
         typed = ARCHITECTURES[typed.get("architecture", "gpt_neo")] | typed
         n_layer = typed.get("n_layer", ModelSettings.n_layer)
-        is_default = "attention_types" in typed and "attention_types" not in given
+        is_default = typed.get("attention_types") and "attention_types" not in given
         if is_default or is_pattern(given.get("attention_types"), n_layer):
             typed["attention_types"] = (typed["attention_types"] * n_layer)[:n_layer]
-        if typed.get("predict_steps"):
-            interval = typed.get("steps_per_checkpoint", RunSettings.steps_per_checkpoint)
-            typed.setdefault("steps_per_sample", interval)
+        if typed.get("init_from") and typed.get("n_positions"):
+            typed.setdefault("n_ctx", typed["n_positions"])  # Until it is fitted.
+        if typed.get("predict_steps") and "steps_per_sample" not in given:
+            typed["steps_per_sample"] = typed.get("steps_per_checkpoint", RunSettings.steps_per_checkpoint)
         groups = {
             group: settings(**{key: value for key, value in typed.items() if _GROUP_OF[key] == group})
             for group, settings in GROUPS.items()
         }
-        vars(self).update(groups, name=name, given=given, defaults=defaults)
+        vars(self).update(groups, name=name, shipped=None, given=given, defaults=defaults)
         mark(self, typed=(), chosen=given if given.get("init_from") else ())
         self._check_across_groups()
 
@@ -96,20 +98,42 @@ class Config(Mapping[str, Any]):
         """Reads a JSON file, or a name in `./configs/` or among the shipped configs."""
         path = find_config(os.fspath(config))
         values = read_json_object(path, may_be_pipe=True)
+        name, ours = os.path.splitext(os.path.basename(path))[0], shipped.name_of(path)
+        defaults: dict[str, Any] = {}
+        if ours == shipped.FINETUNE or (ours and overrides.get("init_from")):
+            name, (values, defaults) = shipped.FINETUNE, shipped.for_tuning(values)
+        elif ours:
+            values, defaults = shipped.for_pretraining(values)
         try:
-            config = cls(_overridden(values, overrides), os.path.splitext(os.path.basename(path))[0])
+            config = cls(_overridden(values, overrides), name, defaults)
         except InputError as error:
             if any(key.partition(".")[0] in str(error) for key in overrides):
                 raise
             raise InputError(f"{path}: {error}") from None
+        vars(config).update(shipped=ours)
         if dropped := [key for key in overrides if key in legacy.DERIVED]:
             fix = " The batch is train_batch_size." * ("batch_size" in dropped)
             note(f"{', '.join(dropped)}: no effect, as in gpt-neo.{fix}")
         return mark(config, typed=overrides, chosen=config.given if values.get("init_from") else ())
 
     def replace(self, /, **overrides: Any) -> "Config":
-        config = Config(_overridden(self.given, overrides), self.name, self.defaults)
+        name, given, defaults = self.name, self.given, self.defaults
+        if self.shipped and overrides.get("init_from") and name != shipped.FINETUNE:
+            name, (given, defaults) = shipped.FINETUNE, shipped.for_tuning(given, self.chosen)
+        config = self.remade(_overridden(given, overrides), defaults, name)
         return mark(config, typed=self.typed, chosen=[*self.chosen, *overrides])
+
+    def with_defaults(self, /, **defaults: Any) -> "Config":
+        """Sets those of the keys that are not given."""
+        return self.remade(self.given, self.defaults | defaults)
+
+    def remade(
+        self, given: Mapping[str, Any], defaults: Mapping[str, Any], name: str | None = None
+    ) -> "Config":
+        """Other values, with the memory of where they came from."""
+        config = Config(given, name or self.name, defaults)
+        vars(config).update(shipped=self.shipped)
+        return mark(config, self.typed, self.chosen)
 
     @property
     def resolved(self) -> dict[str, Any]:
@@ -121,7 +145,7 @@ class Config(Mapping[str, Any]):
     @property
     def eval_rows(self) -> int:
         """Sequences in an evaluation batch."""
-        return self.run.eval_batch_size or min(self.batch_size, 16)
+        return self.run.eval_batch_size
 
     @property
     def batch_size(self) -> int:
@@ -159,6 +183,10 @@ class Config(Mapping[str, Any]):
             raise InputError("train_batch_size and train_batch_tokens both set the batch. Keep one.")
         if len(lengths := [key for key in LENGTHS if self.given.get(key) is not None]) > 1:
             raise InputError(f"{lengths[0]} and {lengths[1]} both set the run's length. Keep one.")
+        if self.given.get("restart_positions") and not self.data.mask_documents:
+            raise InputError(
+                "restart_positions: acts only with mask_documents=true. Set that, or drop the key."
+            )
         if self.run.init_from:
             return  # The model's shape is not known until that one is opened.
         self.check_sizes()
@@ -166,6 +194,10 @@ class Config(Mapping[str, Any]):
     def check_sizes(self) -> None:
         """Checks that the batch and the mesh fit the model's shape."""
         self.model.check_combinations()
+        if (self.run.predict_n_ctx or 0) > self.model.positions:
+            raise InputError(
+                f"predict_n_ctx: is longer than the model's {self.model.positions} positions. Lower it."
+            )
         if self.run.eval_tasks:
             self.model.require_causal("eval_tasks", "Set eval_tasks=null.")
         if self.mesh.check_memory:
@@ -176,7 +208,8 @@ class Config(Mapping[str, Any]):
             raise InputError(
                 f"train_batch_tokens: {tokens} is not a multiple of n_ctx {n_ctx}. Use {nearest}."
             )
-        for key, rows in ("train_batch_size", self.batch_size), ("eval_batch_size", self.run.eval_batch_size):
+        eval_rows = "eval_batch_size" in self.given and self.run.eval_batch_size
+        for key, rows in ("train_batch_size", self.batch_size), ("eval_batch_size", eval_rows):
             if rows and rows * n_ctx > limits.BATCH_TOKENS:
                 raise InputError(
                     f"{key}: {rows:,} sequences of n_ctx {n_ctx:,} are over the limit of "

@@ -100,9 +100,7 @@ class RunSettings:
     train_batch_tokens: int | None = setting(
         None, "The batch in tokens, instead of `train_batch_size`.", least=1, most=limits.BATCH_TOKENS
     )
-    eval_batch_size: int | None = setting(
-        None, "Sequences in an evaluation batch; when absent, the training batch, up to 16.", least=1
-    )
+    eval_batch_size: int = setting(16, "Sequences in an evaluation batch.", least=1)
     eval_steps: int = setting(20, "Held-out batches in an evaluation during training; 0 is none.", least=0)
     eval_tasks: tuple[str, ...] | None = setting(
         None,
@@ -111,6 +109,12 @@ class RunSettings:
     )
     predict_batch_size: int = setting(
         16, "The most samples that are generated at once.", least=1, most=limits.SAMPLES_AT_ONCE
+    )
+    predict_n_ctx: int | None = setting(
+        None,
+        "The context of samples, benchmarks and `logits`; when absent, `n_ctx`, or the model's longest if `n_ctx` "
+        "was fitted to the data.",
+        least=1,
     )
     iterations: int = setting(1, "On a TPU, steps in one call from the host (at most 100 are used).", least=1)
     steps_per_checkpoint: int = setting(

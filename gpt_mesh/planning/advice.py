@@ -1,20 +1,38 @@
 """What to change when a run does not fit, or could be faster."""
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpt_mesh.errors import InputError
 from gpt_mesh.planning.hardware import GIB
 from gpt_mesh.planning.plan import Plan, make_plan
 
+_RANKS = (16, 8, 4)
 _WORTHWHILE = 0.9  # Advice must cut a step's time to this share; the cost model cannot resolve smaller gains.
 
 
 def remedy(plan: Plan) -> dict[str, Any] | None:
     """Overrides with which the run fits, those that keep its numbers first. None if nothing helps."""
+    return _adapters(plan) or _first_fit(plan, _remedies(plan))
+
+
+def _adapters(plan: Plan) -> dict[str, Any] | None:
+    """For tuning that does not fit: the largest usual rank of LoRA that does."""
+    config = plan.config
+    ranks = [rank for rank in _RANKS if rank < (config.tuning.lora_rank or math.inf)]
+    if not config.run.init_from:
+        return None
+    return _first_fit(plan, _keeping_numbers(plan)) or _first_fit(
+        plan, ({"lora_rank": rank} for rank in ranks)
+    )
+
+
+def _first_fit(plan: Plan, changes: Iterable[dict[str, Any]]) -> dict[str, Any] | None:
+    """Makes one change after another, until the run fits."""
     overrides: dict[str, Any] = {}
-    for change in _remedies(plan):
+    for change in changes:
         overrides |= change
         try:
             if make_plan(plan.config.replace(**overrides), plan.hardware).fits:
@@ -58,7 +76,7 @@ def as_arguments(overrides: dict[str, Any]) -> str:
     )
 
 
-def _remedies(plan: Plan) -> Iterator[dict[str, Any]]:
+def _keeping_numbers(plan: Plan) -> Iterator[dict[str, Any]]:
     config, hardware, n_ctx = plan.config, plan.hardware, plan.config.model.n_ctx
     if plan.batching.micro_batch > 1:
         yield {"tokens_per_mb_per_replica": n_ctx}
@@ -69,8 +87,15 @@ def _remedies(plan: Plan) -> Iterator[dict[str, Any]]:
             yield {"shard_state": "all"}
         if (config.mesh.mesh_shape, config.mesh.layout) != ("auto", "auto"):
             yield {"mesh_shape": "auto", "layout": "auto"}
-    if plan.precision == "float32" != hardware.precision:
+
+
+def _remedies(plan: Plan) -> Iterator[dict[str, Any]]:
+    config, n_ctx = plan.config, plan.config.model.n_ctx
+    yield from _keeping_numbers(plan)
+    if plan.precision == "float32" != plan.hardware.precision:
         yield {"precision": "auto"}
+    if config.run.init_from and not config.tuning.lora_rank:
+        yield {"lora_rank": _RANKS[1]}
     if config.optimizer.opt_name != "adafactor" or config.optimizer.beta1:
         yield {"opt_name": "adafactor", "beta1": 0}
     while n_ctx >= 256:

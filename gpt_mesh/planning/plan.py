@@ -66,6 +66,8 @@ def make_plan(config: Config, hardware: Hardware) -> Plan:
         plans.append(_batched(config, hardware, layout))
         if plans[-1].fits:
             return plans[-1]
+    if config.run.init_from and "recompute_grad" not in config.given:
+        return make_plan(config.replace(recompute_grad=True), hardware)  # It changes no number.
     return min(plans, key=lambda plan: plan.estimate.memory)
 
 
@@ -129,10 +131,14 @@ def _most_rows(config: Config, hardware: Hardware, layout: Layout) -> int | None
 
 
 def _accumulates_freely(config: Config, hardware: Hardware, layout: Layout) -> bool:
-    """Whether the config leaves the micro-batch to us: it has stages, a batch in tokens, or a mesh that is refitted."""
+    """Whether the config leaves the micro-batch to us: by init_from, stages, a batch in tokens or a refitted mesh."""
     axes = parse_mesh_shape(config.mesh.mesh_shape)
     is_refitted = axes is not None and Layout(axes).size != hardware.count
-    is_free = is_refitted or bool(config.run.train_batch_tokens) or layout.parts("layers") > 1
+    is_free = (
+        is_refitted
+        or bool(config.run.train_batch_tokens or config.run.init_from)
+        or layout.parts("layers") > 1
+    )
     return is_free and not config.mesh.tokens_per_mb_per_replica
 
 

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Generator, Iterator, Sequence
 
-from gpt_mesh.checkpoint import lookup, native, settings
+from gpt_mesh.checkpoint import lookup, native
 from gpt_mesh.checkpoint.native.writing import Saver
 from gpt_mesh.config import size
 from gpt_mesh.data import Batch, input_fn_batches
@@ -86,15 +86,14 @@ class Run:
         )
         if session.resumed and native.is_complete(session.resumed):
             self._recall_best(native.Checkpoint.open(session.resumed))
+        if inputs.has_new_held_out:
+            self._forget_best()
         self._has_started = True
 
     def _recall_best(self, resumed: native.Checkpoint) -> None:
-        session, progress = self._session, self._session.progress
+        progress = self._session.progress
         if progress.best_step is None and (best := lookup.best_of(resumed)):  # An earlier release's run.
             progress.best_step, progress.best_loss = best.progress.step, best.progress.eval_loss
-        stored = (values.get("eval_datasets") for values in (resumed.settings, settings.data_of(resumed)))
-        if session.config.given.get("eval_datasets") not in stored:
-            self._forget_best()
 
     def _forget_best(self) -> None:
         progress = self._session.progress
@@ -103,6 +102,7 @@ class Run:
                 f"The held-out data is new, so step {progress.best_step} is no longer kept as the best."
             )
         progress.best_step, progress.best_loss, progress.evals_since_best = None, None, 0
+        progress.eval_loss_before = None
 
     def _adopt_data(self) -> None:
         session, fingerprint = self._session, self._session.inputs.corpus.fingerprint
@@ -110,9 +110,8 @@ class Run:
             path = session.config.model_path
             session.say(f"The training data is not what {path} was trained on. It is read from its start.")
             session.progress.position, session.progress.first_loss = 0, None
-            if not session.config.data.eval_datasets:
-                self._forget_best()
         session.progress.data_fingerprint = fingerprint
+        session.progress.held_out_fingerprint = session.inputs.corpus.held_out_fingerprint
 
     def _batches(self, input_fn: InputFn | None) -> Generator[Batch, None, None]:
         config, rows = self._session.config, self.trainer.local_rows

@@ -2,6 +2,9 @@
 
 import math
 
+from gpt_mesh.checkpoint.hugging_face.config import config_of
+from gpt_mesh.config import Config
+from gpt_mesh.errors import InputError
 from gpt_mesh.planning.plan import Plan
 from gpt_mesh.session import Session
 
@@ -14,14 +17,43 @@ def describe(session: Session, plan: Plan, has_input_fn: bool, last_step: int) -
     origin = f", resuming at step {step}" if step else f", from {source.path}" if source else ""
     trained = sum(math.prod(parameter.shape) for parameter in plan.graph.trained.values())
     trains = f", of which {trained:,} train" if trained < plan.estimate.parameters else ""
+    sequences = (last_step - step) * config.batch_size
+    epochs = "" if has_input_fn else f", {sequences / inputs.corpus.sequences_per_epoch:,.2f} epochs"
+    warmup = f"; warm-up to step {config.optimizer.warmup_steps:,}" * (step < config.optimizer.warmup_steps)
     lines = {
         "devices": f"{plan.hardware.name}, {plan.precision}",
         "mesh": f"{plan.layout.mesh_shape}, layout {str(plan.layout) or 'none'}",
-        "model": f"{config.name}, {plan.estimate.parameters:,} parameters{trains}",
+        "model": f"{config.run.init_from or config.name}, {plan.estimate.parameters:,} parameters{trains}",
         "data": ("input_fn" if has_input_fn else inputs.corpus.description)
         + (f"; tokenizer {tokenizer.name}" if tokenizer else ""),
         "steps": f"{last_step - step:,} of {config.batch_size} x {config.model.n_ctx} tokens{micro}, "
-        f"{(last_step - step) * tokens:,} tokens in all",
+        f"{(last_step - step) * tokens:,} tokens in all{epochs}{warmup}",
+        "rate": config.run.init_from and _rate(config),
+        "saves": config.run.init_from and _saves(session),
         "folder": config.model_path + origin,
+        "export": _export(config),
     }
-    return "\n".join(f"{label:8} {text}" for label, text in lines.items())
+    return "\n".join(f"{label:8} {text}" for label, text in lines.items() if text)
+
+
+def _rate(config: Config) -> str:
+    settings = config.optimizer
+    decay = "constant" if settings.lr_decay == "none" else f"{settings.lr_decay} decay"
+    return f"{settings.lr:g} for {settings.opt_name}, {decay}"
+
+
+def _saves(session: Session) -> str:
+    run, inputs = session.config.run, session.inputs
+    saves = f"every {run.steps_per_checkpoint:,} steps" if run.steps_per_checkpoint else "at the end"
+    if run.eval_steps and run.eval_interval and inputs.has_data and inputs.corpus.has_held_out:
+        return f"{saves}; evaluates every {run.eval_interval:,}"
+    return saves
+
+
+def _export(config: Config) -> str | None:
+    """Nobody should find out only after the run that transformers cannot load the model."""
+    try:
+        config_of(config.model)
+    except InputError as error:
+        return str(error)
+    return None

@@ -2,7 +2,6 @@
 
 import math
 
-from gpt_mesh.config import Config
 from gpt_mesh.data import Corpus
 from gpt_mesh.planning.forecast import Workload
 from gpt_mesh.planning.plan import Plan
@@ -19,7 +18,7 @@ def workload_of(plan: Plan, corpus: Corpus | None) -> Workload:
         """The last step counts too."""
         return -(-steps // interval) if interval else 0
 
-    rows = config.run.eval_steps * eval_batch_size(config)
+    rows = config.run.eval_steps * config.run.eval_batch_size
     rows = min(rows, corpus.held_out_sequences) if corpus else rows
     saves = times(every.save or steps)
     if rows and every.evaluate:  # An evaluation is saved if it is the best so far, as most are.
@@ -33,7 +32,3 @@ def workload_of(plan: Plan, corpus: Corpus | None) -> Workload:
         sampled_tokens=times(every.sample) * SamplingOptions.max_new_tokens,
         saved_bytes=sum(count * x.dtype.size * math.prod(x.shape) for x, count in stored),
     )
-
-
-def eval_batch_size(config: Config) -> int:
-    return config.run.eval_batch_size or min(config.batch_size, 16)

@@ -26,7 +26,7 @@ class Deadline(Observer):
         self._late_tokens = calls * steps_per_call * config.batch_size * config.model.n_ctx
         self._ahead, self._eval_interval = (calls + 1) * steps_per_call, config.run.eval_interval
         # Until an evaluation has been timed, each of its tokens counts as half of one in training.
-        rows = config.run.eval_steps * (config.run.eval_batch_size or min(config.batch_size, 16))
+        rows = config.run.eval_steps * config.run.eval_batch_size
         self._eval_tokens = rows * config.model.n_ctx // 2 if self._eval_interval else 0
         self._untimed_steps = steps_per_call  # Those of the first call include compiling.
         self._last_at = self._longest = 0.0

@@ -28,7 +28,9 @@ class Display(Observer):
         step, now = metrics["step"], time.monotonic()
         self._recent.append(metrics)
         scores = {
-            key: x for key, x in metrics.items() if key.startswith("eval_") and isinstance(x, int | float)
+            key: x
+            for key, x in metrics.items()
+            if key.startswith("eval_") and key != "eval_loss_before" and isinstance(x, int | float)
         }
         is_milestone = step in (self._first, self._last_step) or scores
         if step == self._first:

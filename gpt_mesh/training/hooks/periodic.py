@@ -23,10 +23,26 @@ class Periodic(Observer):
 
 
 class Evaluate(Periodic):
+    def __init__(self, session: Session, every: int, last_step: int) -> None:
+        """A run that starts from a trained model is evaluated here too, before its first step."""
+        super().__init__(session, every, last_step)
+        if every and session.config.run.init_from and not session.step:
+            session.progress.eval_loss_before = loss = self._result()["loss"]
+            session.say(f"step 0/{last_step} | eval_loss {loss:.4f}")
+
+    def after_step(self, metrics: dict[str, Any]) -> None:
+        if metrics["step"] == 1 and self.session.progress.eval_loss_before is not None:
+            metrics["eval_loss_before"] = self.session.progress.eval_loss_before
+        super().after_step(metrics)
+
     def act(self, metrics: dict[str, Any]) -> None:
-        config = self.session.config
-        result = self.session.evaluate(Request.of(config, "loss", None, steps=config.run.eval_steps))
+        result = self._result()
         metrics["eval_loss"] = self.session.progress.eval_loss = result["loss"]
+        metrics |= {f"eval_loss/{name}": loss for name, loss in (result.get("sources") or {}).items()}
+
+    def _result(self) -> dict[str, Any]:
+        config = self.session.config
+        return self.session.evaluate(Request.of(config, "loss", None, steps=config.run.eval_steps))
 
 
 class Benchmarks(Periodic):
