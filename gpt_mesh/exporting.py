@@ -1,6 +1,8 @@
 """What an export is made from: the stored files, or the model on its mesh."""
 
-from gpt_mesh.checkpoint import adapters, native
+import dataclasses
+
+from gpt_mesh.checkpoint import adapters, origins
 from gpt_mesh.checkpoint.hugging_face import HuggingFaceModel
 from gpt_mesh.export.weights import Exported, reader_of
 from gpt_mesh.model.tuning import tuning_of
@@ -9,11 +11,22 @@ from gpt_mesh.session import Session
 
 def exported(session: Session, writes: bool) -> Exported:
     config, source = session.config, session.inputs.source
-    origin = config.run.init_from
+    paths = [config.run.init_from] if config.run.init_from else []
+    if source:
+        # A resumed run's `init_from` may be relative to another folder, so it comes last unless it was typed.
+        own = [*[source.path] * (not session.inputs.resumes), *origins.of(source)]
+        paths = paths + own if "init_from" in config.typed else own + paths
+    model = Exported(
+        config.model,
+        lambda name, _: session.model.whole(name),
+        session.inputs.likely_tokenizer,
+        source.dtype if isinstance(source, HuggingFaceModel) and not session.is_training else "F32",
+        writes,
+        tuning_of(config.model, config.tuning),
+        tuple(paths),
+    )
     if source and session.reads_from_files:
-        read, tuning = reader_of(source), adapters.stored_tuning(source)
-        origin = source.settings.get("init_from") if isinstance(source, native.Checkpoint) else source.path
-    else:
-        read, tuning = (lambda name, _: session.model.whole(name)), tuning_of(config.model, config.tuning)
-    dtype = source.dtype if isinstance(source, HuggingFaceModel) and not session.is_training else "F32"
-    return Exported(config.model, read, session.inputs.likely_tokenizer, dtype, writes, tuning, origin)
+        return dataclasses.replace(
+            model, read=reader_of(source), tuning=adapters.stored_tuning(source), source=source
+        )
+    return model

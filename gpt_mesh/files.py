@@ -1,12 +1,15 @@
 """Files by path or URL. Plain paths need no TensorFlow; `gs://` and its kind go through `tf.io.gfile`."""
 
+import contextlib
 import glob as local_glob
 import io
 import os
 import re
 import shutil
+import tempfile
 import threading
 import uuid
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 from gpt_mesh import runtime
@@ -66,11 +69,11 @@ def modified_ns(path: str) -> int:
 
 def list_dir(path: str) -> list[str]:
     """The sorted names in a folder; none if it does not exist."""
-    if not is_dir(path):
-        return []
-    return sorted(
-        name.rstrip("/") for name in (_gfile("listdir", path) if is_url(path) else os.listdir(path))
-    )
+    names: list[str] = []
+    if is_dir(path):
+        with contextlib.suppress(FileNotFoundError):  # It has just been removed.
+            names = _gfile("listdir", path) if is_url(path) else os.listdir(path)
+    return sorted(name.rstrip("/") for name in names)
 
 
 def glob(pattern: str) -> list[str]:
@@ -103,15 +106,38 @@ def rename(source: str, target: str) -> None:
         os.replace(source, target)
 
 
-def link_or_copy(source: str, target: str) -> None:
-    """A hard link takes no room. Buckets and some file systems have none."""
+def link(source: str, target: str) -> bool:
+    """Tries to make a hard link, which takes no room. Buckets and some file systems have none."""
+    if not (is_url(source) or is_url(target)):
+        with contextlib.suppress(OSError):
+            os.link(source, target)
+            return True
+    return False
+
+
+def copy(source: str, target: str) -> None:
     if is_url(source) or is_url(target):
         _gfile("copy", source, target)
-        return
-    try:
-        os.link(source, target)
-    except OSError:
+    else:
         shutil.copyfile(source, target)
+
+
+@contextlib.contextmanager
+def held(folder: str, names: Iterable[str]) -> Iterator[str]:
+    """Yields a folder in which these files stay readable even if they are removed. Failing that, `folder` itself."""
+    with contextlib.ExitStack() as stack:
+        links = folder
+        if not is_url(folder) and os.path.isdir("/dev/fd"):
+            try:
+                links = stack.enter_context(tempfile.TemporaryDirectory())
+                for name in names:
+                    file = stack.enter_context(open(os.path.join(folder, name), "rb"))
+                    os.symlink(f"/dev/fd/{file.fileno()}", link := os.path.join(links, name))
+                    os.stat(link)
+            except OSError:  # Such as too many open files.
+                stack.close()
+                links = folder
+        yield links
 
 
 def open_file(path: str, mode: str = "rb") -> BinaryIO:

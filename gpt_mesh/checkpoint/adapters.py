@@ -8,24 +8,23 @@ import numpy as np
 
 from gpt_mesh import ops
 from gpt_mesh.checkpoint.source import Source
-from gpt_mesh.config import Config
-from gpt_mesh.model.adapters import A, B
+from gpt_mesh.config.tuning import TOKEN_ROWS
+from gpt_mesh.model.adapters import A, B, TokenTuning, token_ids_of
 from gpt_mesh.model.tuning import tuning_of
 
 
 def stored_tuning(source: Source) -> ops.Tuning:
-    config = Config(source.settings)
+    config = source.config
     return tuning_of(config.model, config.tuning)
 
 
 def for_tuning(source: Source, tuning: ops.Tuning) -> Source:
-    """The source itself if it has these adapters or none; otherwise the plain model that its adapters make."""
+    """The model with those of its adapters that `tuning` does not go on with merged into its weights."""
     stored = stored_tuning(source)
-    if not stored.rank or (stored.adapted, stored.rank, stored.scale) == (
-        tuning.adapted,
-        tuning.rank,
-        tuning.scale,
-    ):
+    goes_on = (stored.adapted, stored.rank, stored.scale) == (tuning.adapted, tuning.rank, tuning.scale)
+    adapted = frozenset() if goes_on else stored.adapted
+    ids = () if token_ids_of(stored) == token_ids_of(tuning) else token_ids_of(stored)
+    if not (adapted or ids):
         return source
     return _Merged(
         path=source.path,
@@ -33,7 +32,7 @@ def for_tuning(source: Source, tuning: ops.Tuning) -> Source:
         settings=source.settings,
         tokenizer=source.tokenizer,
         source=source,
-        tuning=stored,
+        tuning=TokenTuning(adapted=adapted, rank=stored.rank, scale=stored.scale, token_ids=ids),
     )
 
 
@@ -42,6 +41,10 @@ def merged(
 ) -> Any:
     """A region of a parameter, with its adapter added in float32 if it has one. `read` is like `Source.read`."""
     weight, names = read(name, shape, region), adapter_of(name, tuning)
+    if name in TOKEN_ROWS and (ids := np.array(token_ids_of(tuning))).size:
+        rows = np.asarray(read(TOKEN_ROWS[name], (len(ids), shape[1]), (slice(0, len(ids)), region[1])))
+        weight, inside = np.array(weight, np.float32), (region[0].start <= ids) & (ids < region[0].stop)
+        weight[ids[inside] - region[0].start] += rows[inside]
     if not names:
         return weight
     cut, rank = input_dims(name), tuning.rank
@@ -66,13 +69,15 @@ def input_dims(name: str) -> int:
 @dataclass(kw_only=True)
 class _Merged(Source):
     source: Source
-    tuning: ops.Tuning
+    tuning: ops.Tuning  # What is merged.
 
     def has(self, name: str) -> bool:
-        return not name.endswith((A, B)) and self.source.has(name)
+        if name in TOKEN_ROWS.values() and token_ids_of(self.tuning):
+            return False
+        return not (self.tuning.adapted and name.endswith((A, B))) and self.source.has(name)
 
     def read(self, name: str, shape: tuple[int, ...], region: tuple[slice, ...]) -> Any:
-        names = adapter_of(name, self.tuning)
+        names = (TOKEN_ROWS[name],) if name in TOKEN_ROWS else adapter_of(name, self.tuning)
         if names and not self.source.has(names[0]):
             return self.source.read(name, shape, region)
         return merged(self.source.read, self.tuning, name, shape, region)

@@ -1,8 +1,13 @@
 """From a MODEL, or a run's folder, to the stored model that it means."""
 
 import contextlib
+import functools
 import math
 import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
 
 from gpt_mesh import files
 from gpt_mesh.checkpoint import gpt_neo, hugging_face, native, peft
@@ -11,6 +16,8 @@ from gpt_mesh.config import Config
 from gpt_mesh.console import note
 from gpt_mesh.documents.outputs import is_run
 from gpt_mesh.errors import InputError
+from gpt_mesh.tokenizer.conventions import RECORD
+from gpt_mesh.tokenizer.loading import LocalFolder
 
 
 def open_model(model: str, config_file: str | None = None, fallback: Config | None = None) -> Source:
@@ -26,8 +33,8 @@ def open_model(model: str, config_file: str | None = None, fallback: Config | No
     if is_foreign:
         return peft.open_adapter(model) if peft.is_adapter(model) else hugging_face.open_model(model)
     if native.is_complete(model):
-        return native.Checkpoint.open(model)
-    if source := newest_in(model):
+        return _open(model)
+    if source := _lasting(functools.partial(_newest, model)):
         return source
     if not files.exists(model):
         raise InputError(
@@ -48,35 +55,82 @@ def newest_in(
 
     `config` describes checkpoints that carry none. With `verify`, its tensors must be intact too.
     """
-    folders, damage = native.checkpoint_folders(model_path), None
-    folders = folders[: folders.index(before)] if before in folders else folders
+    if checkpoint := _newest(model_path, before, verify):
+        return checkpoint
+    return gpt_neo.newest_in(model_path, config) if config is not None else None
+
+
+def _newest(model_path: str, before: str | None = None, verify: bool = False) -> native.Checkpoint | None:
+    listed, damage = native.checkpoint_folders(model_path), None
+    folders = listed if before is None else listed[: listed.index(before) if before in listed else 0]
     for folder in filter(native.is_complete, reversed(folders)):
         if damage:
             note(f"{damage} Using the checkpoint before it.")
         try:
-            checkpoint = native.Checkpoint.open(folder)
+            checkpoint = _open(folder)
             if verify:
                 checkpoint.verify()
+            checkpoint.successor = functools.partial(_newest, model_path)
             return checkpoint
         except DamagedError as error:
-            damage = error
+            damage = error if native.is_complete(folder) else None
     if damage:
         raise damage
-    return gpt_neo.newest_in(model_path, config) if config is not None else None
+    # A run that is training may have replaced all that were listed.
+    return _newest(model_path, before, verify) if native.checkpoint_folders(model_path) != listed else None
+
+
+def _open(folder: str) -> native.Checkpoint:
+    checkpoint = native.Checkpoint.open(folder)
+    checkpoint.recover = _recover
+    return checkpoint
+
+
+def _recover(checkpoint: native.Checkpoint, damage: DamagedError) -> native.Frozen:
+    from gpt_mesh.checkpoint.recovery import recover  # It needs TensorFlow.
+
+    return recover(checkpoint, damage, open_model)
+
+
+def _lasting(choose: Callable[[], native.Checkpoint | None]) -> native.Checkpoint | None:
+    """A checkpoint of a run that may be training: its tokenizer, which is read later, is copied to safety."""
+    while (checkpoint := choose()) and checkpoint.tokenizer:
+        copy = LocalFolder(tempfile.mkdtemp(prefix="gpt-mesh-tokenizer-"))
+        weakref.finalize(copy, shutil.rmtree, str(copy), ignore_errors=True)
+        bundles = checkpoint.files_of(native.BUNDLE) + checkpoint.files_of(native.FROZEN)
+        try:
+            contents = {
+                name: files.read_bytes(files.join(checkpoint.path, name))
+                for name in checkpoint.manifest["files"].keys() - bundles
+            }
+        except FileNotFoundError:
+            continue
+        # A tokenizer without this record takes its conventions from the checkpoint that it lies in.
+        if RECORD.encode() in contents.get("tokenizer_config.json", b""):
+            for name, content in contents.items():
+                with open(os.path.join(copy, name), "wb") as file:
+                    file.write(content)
+            checkpoint.tokenizer = copy
+        break
+    return checkpoint
 
 
 def best_of(last: native.Checkpoint) -> native.Checkpoint | None:
     """Of a run's checkpoints up to `last`, the one with the lowest held-out loss. None if none was evaluated."""
     model_path, step = os.path.dirname(last.path), last.progress.best_step
     if step is not None and native.is_complete(folder := native.folder_of(model_path, step)):
-        return native.Checkpoint.open(folder)
+        try:
+            return _open(folder)
+        except DamagedError:
+            if native.is_complete(folder):
+                raise
     if step is None and "best_step" in last.manifest["progress"]:
         return None
     # The best is gone, or an earlier release did not record it.
     best, lowest = None, math.inf
     for folder in filter(native.is_complete, native.checkpoint_folders(model_path)):
         with contextlib.suppress(InputError):
-            progress = (checkpoint := native.Checkpoint.open(folder)).progress
+            progress = (checkpoint := _open(folder)).progress
             if (
                 progress.step <= last.progress.step
                 and progress.eval_loss is not None
@@ -97,14 +151,26 @@ def open_best(model: str, config_file: str | None = None) -> Source:
         raise InputError(
             f"--best: {model} is one model, not a run's folder. Give that folder, or drop the flag."
         )
-    if not (best := best_of(last)):
+    if not (best := _lasting(functools.partial(_best, model))):
         raise InputError(
             f"--best: no checkpoint in {model} has a held-out loss. Drop the flag, or train with held-out data "
             "and steps_per_eval."
         )
-    if last.progress.best_step not in (None, best.progress.step):
+    if last.progress.best_step not in (None, best.progress.step) and best.progress.step <= last.progress.step:
         note(f"The best checkpoint of {model}, that of step {last.progress.best_step}, is gone.")
     return best
+
+
+def _best(model_path: str) -> native.Checkpoint | None:
+    while last := _newest(model_path):
+        best = best_of(last)
+        is_recorded = best and best.progress.step == last.progress.best_step
+        # Otherwise a run that is training may just have found a better one.
+        if is_recorded or ((again := _newest(model_path)) and again.path == last.path):
+            if best:
+                best.successor = functools.partial(_best, model_path)
+            return best
+    return None
 
 
 def refuse_lost_markers(model_path: str) -> None:

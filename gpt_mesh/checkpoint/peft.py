@@ -11,13 +11,14 @@ import numpy as np
 from gpt_mesh import files, hub
 from gpt_mesh.checkpoint import hugging_face
 from gpt_mesh.checkpoint.hugging_face import HuggingFaceModel, safetensors
-from gpt_mesh.checkpoint.hugging_face.names import Place
+from gpt_mesh.checkpoint.hugging_face.names import HEAD, Place, head_of
 from gpt_mesh.checkpoint.hugging_face.safetensors import StoredTensor
 from gpt_mesh.config import Config
-from gpt_mesh.config.declare import of_kind, show
+from gpt_mesh.config.declare import list_of, of_kind, show
 from gpt_mesh.config.reading import read_json_object
-from gpt_mesh.config.tuning import TARGETS
+from gpt_mesh.config.tuning import TARGETS, TOKEN_ROWS
 from gpt_mesh.errors import InputError
+from gpt_mesh.tokenizer.loading import LocalFolder
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Keys that change the arithmetic unless they are false or empty. Others, such as `bias`, show as extra tensors.
@@ -28,8 +29,18 @@ _CHANGES_BASE = r"pissa.*|olora|corda|loftq|lora_ga"
 
 def tensor_names(place: Place) -> tuple[str, str]:
     """What peft calls the two matrices that adapt a tensor."""
-    module = f"base_model.model.{place.tensor.removesuffix('.weight')}"
+    module = f"base_model.model.{module_of(place)}"
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
+
+
+def module_of(place: Place) -> str:
+    """transformers 5 stores GPT-NeoX's head under its old name, but loads it as every other family's."""
+    return (HEAD if place.tensor == head_of("gpt_neox") else place.tensor).removesuffix(".weight")
+
+
+def rows_name(module: str) -> str:
+    """What peft calls the rows of trainable tokens. They replace the base's rows, whatever the name suggests."""
+    return f"base_model.model.{module}.token_adapter.trainable_tokens_delta"
 
 
 def outputs_of(b: np.ndarray, place: Place, heads: int) -> np.ndarray:
@@ -44,6 +55,7 @@ class AdaptedModel(HuggingFaceModel):
     base: str
     adapters: dict[str, tuple[StoredTensor, StoredTensor]]  # By our name for the projection.
     scales: dict[str, float]  # What B is multiplied by, where its own scale is not the config's.
+    rows: dict[str, tuple[list[int], StoredTensor]]  # By our name for the table: ids, and the rows for them.
 
     @property
     def dtype(self) -> str:
@@ -51,9 +63,14 @@ class AdaptedModel(HuggingFaceModel):
 
     def has(self, name: str) -> bool:
         projection, _, last = name.rpartition("/")
-        return super().has(name) or (projection in self.adapters and last in ("lora_a", "lora_b"))
+        is_adapter = projection in self.adapters and last in ("lora_a", "lora_b")
+        return super().has(name) or is_adapter or (bool(self.rows) and name in TOKEN_ROWS.values())
 
     def read(self, name: str, shape: tuple[int, ...], region: tuple[slice, ...]) -> Any:
+        if name in TOKEN_ROWS.values():  # peft's rows are whole, so they are in the table itself.
+            return np.zeros([span.stop - span.start for span in region], np.float32)
+        if name in self.rows:
+            return self._read_table(name, shape, region)
         if super().has(name):
             return super().read(name, shape, region)
         projection, is_b = name.rpartition("/")[0], name.endswith("lora_b")
@@ -73,6 +90,18 @@ class AdaptedModel(HuggingFaceModel):
                 f"{tensor.path}: its {projection} does not fit {self.base}. Check {CONFIG}'s base model."
             ) from None
 
+    def _read_table(self, name: str, shape: tuple[int, ...], region: tuple[slice, ...]) -> np.ndarray:
+        (span, columns), (ids, tensor) = region, self.rows[name]
+        known = self.tensors[self.places[name].tensor].shape[0]
+        value = np.zeros([x.stop - x.start for x in region], np.float32)
+        if (stop := min(span.stop, known)) > span.start:
+            old = super().read(name, (known, shape[1]), (slice(span.start, stop), columns))
+            value[: len(old)] = old
+        places = np.array(ids) - span.start
+        inside = (places >= 0) & (places < len(value))
+        value[places[inside]] = tensor.read(tensor.shape, (slice(0, len(ids)), columns))[inside]
+        return value
+
 
 def is_adapter(folder: str) -> bool:
     names = files.list_dir(folder)
@@ -87,6 +116,7 @@ def open_adapter(folder: str) -> AdaptedModel:
     if not files.exists(files.join(folder, WEIGHTS)):
         raise InputError(f"{folder}: holds no {WEIGHTS}. Save the adapter with peft's `save_pretrained`.")
     tensors = safetensors.read_header(files.join(folder, WEIGHTS))
+    rows = _take_rows(path, stored, base, tensors)
     weights = {name.removesuffix("/weight"): place for name, place in base.places.items() if place.inputs}
     weights = {name: place for name, place in weights.items() if name.partition("/")[2] in TARGETS}
     targets = {name.partition("/")[2] for name, place in weights.items() if tensor_names(place)[0] in tensors}
@@ -112,6 +142,8 @@ def open_adapter(folder: str) -> AdaptedModel:
         "lora_alpha": scale * rank,
         "lora_targets": sorted(targets),
     }
+    if ids := sorted({id_ for ids, _ in rows.values() for id_ in ids}):
+        settings |= {"lora_token_ids": ids, "n_vocab": max(base.settings["n_vocab"], ids[-1] + 1)}
     Config(settings)
     own: dict[str, Any] = {
         "path": folder,
@@ -119,10 +151,54 @@ def open_adapter(folder: str) -> AdaptedModel:
         "settings": settings,
     }
     if files.exists(files.join(folder, "tokenizer.json")):
-        own["tokenizer"] = folder
+        own["tokenizer"] = LocalFolder(folder)
     fields = {field.name: getattr(base, field.name) for field in dataclasses.fields(base)}
     relative = {name: x / scale if scale else 1.0 for name, x in scales.items()}
-    return AdaptedModel(**fields | own, base=base.path, adapters=adapters, scales=relative)
+    return AdaptedModel(**fields | own, base=base.path, adapters=adapters, scales=relative, rows=rows)
+
+
+def base_of(folder: str) -> str:
+    """The model that the adapter in this folder names."""
+    path = files.join(folder, CONFIG)
+    return _base_of(path, read_json_object(path))
+
+
+def _take_rows(
+    path: str, stored: dict[str, Any], base: HuggingFaceModel, tensors: dict[str, StoredTensor]
+) -> dict[str, tuple[list[int], StoredTensor]]:
+    """Takes the rows of peft's trainable tokens out of `tensors`."""
+    key, rows = "trainable_token_indices", {}
+    modules = {name: module_of(base.places[name]) for name in TOKEN_ROWS if name in base.places}
+    indices = stored.get(key) or {}
+    indices = indices if isinstance(indices, dict) else {modules["token_embedding"]: indices}
+    known, width = base.settings["n_vocab"], base.settings["n_embd"]
+    head = HEAD.removesuffix(".weight")
+    for name, module in modules.items():
+        for spelling in module, base.places[name].tensor.removesuffix(".weight"):
+            listed = next((x for end, x in indices.items() if f".{spelling}".endswith(f".{end}")), None)
+            if listed and (tensor := tensors.pop(rows_name(spelling), None)):
+                ids = list(list_of(int)(f"{path}: {key}", listed))
+                if (
+                    min(ids) < 0
+                    or tensor.shape != (len(ids), width)
+                    or tensor.dtype not in safetensors.DTYPES
+                ):
+                    raise InputError(
+                        f"{path}: {key} does not fit the rows in {WEIGHTS}. Save the adapter again."
+                    )
+                rows[name] = ids, tensor
+    # peft also stores a tied head's rows, which are the embedding's.
+    tied = tensors.get(rows_name(head))
+    if tied and len(modules) == 1 and rows and tied.equals(rows["token_embedding"][1]):
+        del tensors[rows_name(head)]
+    size = max([known, *(max(ids) + 1 for ids, _ in rows.values())])
+    for name, module in modules.items():
+        if len({id_ for id_ in (rows[name][0] if name in rows else ()) if id_ >= known}) < size - known:
+            raise InputError(
+                f"{path}: {key} goes up to {size - 1}, but {base.path} has {known} tokens, and the adapter lacks "
+                f"some other rows of {module}. Merge it with peft's `merge_and_unload`, and give the saved model."
+            )
+    return rows
 
 
 def _check(path: str, stored: dict[str, Any]) -> None:
@@ -140,15 +216,18 @@ def _base_of(path: str, stored: dict[str, Any]) -> str:
     name = stored.get("base_model_name_or_path")
     if isinstance(name, str) and "\0" not in name and files.is_dir(name):
         return name
-    if isinstance(name, str) and hub.is_name(name):
+    if isinstance(name, str) and name.startswith(hub.PREFIX):
+        return name
+    # A name that starts with a folder of this machine is a path that has gone.
+    if isinstance(name, str) and hub.is_name(name) and not files.is_dir(name.partition("/")[0]):
         return hub.PREFIX + name
     raise InputError(
-        f"{path}: base_model_name_or_path is {show(name)}. Set it to the model's folder, or its name on the hub."
+        f"{path}: base_model_name_or_path is {show(name)}. Set it to the model's folder, or to hf:NAME on the hub."
     )
 
 
 def _scale(path: str, stored: dict[str, Any], place: Place, rank: int) -> float:
-    module, alpha = place.tensor.removesuffix(".weight"), stored.get("lora_alpha", 8)
+    module, alpha = module_of(place), stored.get("lora_alpha", 8)
     patterns = stored.get("alpha_pattern") or {}
     # peft takes these keys as regular expressions. A stranger's could run for ever, so only names are accepted.
     if not isinstance(patterns, dict) or not all(re.fullmatch(r"[\w.]+", key) for key in patterns):

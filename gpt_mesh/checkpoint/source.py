@@ -1,11 +1,14 @@
 """What a stored model of any kind offers."""
 
 import abc
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from gpt_mesh.config import Config, limits
 from gpt_mesh.errors import InputError
+
+T = TypeVar("T")
 
 
 class DamagedError(InputError):
@@ -55,6 +58,10 @@ class Source(abc.ABC):
     @property
     def config(self) -> Config:
         return Config(self.settings, self.name, self.defaults)
+
+    def reading(self, use: Callable[["Source"], T]) -> T:
+        """Calls `use` to read many tensors. If a run prunes this model meanwhile, it is called again with the next."""
+        return use(self)
 
     @abc.abstractmethod
     def has(self, name: str) -> bool:

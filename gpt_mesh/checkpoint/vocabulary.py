@@ -21,31 +21,54 @@ Read = Callable[[str, tuple[int, ...], tuple[slice, ...]], Any]
 
 
 def with_vocabulary_of(config: Config, source: Source) -> tuple[Config, Source]:
-    return config, _extended(config, source)
+    """For `init_from`: the stored model with the config's `tokenizer`, and rows for its new tokens.
 
-
-def _extended(config: Config, source: Source) -> Source:
-    """For `init_from`: the stored model with the config's `tokenizer`, and rows for its new tokens."""
-    rows, spec, needed = Config(source.settings).model.vocab_size, source.tokenizer, 0
-    if "tokenizer" in config.chosen and config.data.tokenizer and config.data.tokenizer != spec:
-        tokenizer, own = load_tokenizer(config.data.tokenizer), _own_tokenizer(source)
-        if own and (conflict := _conflict(own, tokenizer)):
-            problem = f"tokenizer: {config.data.tokenizer} does not extend that of {source.path}: {conflict}."
-            if "tokenizer" in config.typed:
-                raise InputError(f"{problem} Add tokens to the model's own tokenizer, or drop the key.")
-            note(f"{problem} Using the model's.")
-        else:
-            spec = config.data.tokenizer
-            needed = 0 if own and own.n_vocab == tokenizer.n_vocab else tokenizer.n_vocab
-    size = max(rows, needed, (config.model.n_vocab or 0) if "n_vocab" in config.typed else 0)
-    if (size, spec) == (rows, source.tokenizer):
-        return source
-    # A copy keeps the source's class, which says how the model is sampled and exported.
-    fitted = copy.copy(source)
-    fitted.tokenizer, fitted.settings = spec, source.settings | {"n_vocab": size}
+    Under LoRA, the config gains those tokens as `lora_token_ids`, since frozen rows could never tell them apart.
+    """
+    stored = source.config
+    rows, (spec, added) = stored.model.vocab_size, _tokenizer_of(config, source)
+    size = max(rows, added.stop, (config.model.n_vocab or 0) if "n_vocab" in config.typed else 0)
     if size > rows:
         note(f"n_vocab grows from {rows:,} to {size:,}. Each new row starts as the mean of the old ones.")
-        fitted.read = _grown(source.read, rows)  # type: ignore[method-assign, assignment]
+    if config.tuning.lora_rank and config.tuning.lora_token_ids is None:
+        ids = sorted({*(stored.tuning.lora_token_ids or ()), *added, *range(rows, size)})
+        if ids:
+            note(f"The rows of {len(ids):,} new token{'s' * (len(ids) > 1)} train beside the adapters.")
+            config = config.with_defaults(lora_token_ids=ids)
+    return config, _fitted(source, size, spec)
+
+
+def grown(source: Source, n_vocab: int) -> Source:
+    """The stored model with at least so many rows."""
+    return _fitted(source, max(n_vocab, source.config.model.vocab_size), source.tokenizer)
+
+
+def _tokenizer_of(config: Config, source: Source) -> tuple[str | None, range]:
+    """The tokenizer to use, and the ids that it has and the stored model's lacks."""
+    spec = config.data.tokenizer
+    if "tokenizer" not in config.chosen or not spec or spec == source.tokenizer:
+        return source.tokenizer, range(0)
+    tokenizer, own = load_tokenizer(spec), _own_tokenizer(source)
+    if own and (conflict := _conflict(own, tokenizer)):
+        problem = f"tokenizer: {spec} does not extend that of {source.path}: {conflict}."
+        if "tokenizer" in config.typed:
+            raise InputError(f"{problem} Add tokens to the model's own tokenizer, or drop the key.")
+        note(f"{problem} Using the model's.")
+        return source.tokenizer, range(0)
+    known = own.n_vocab if own else source.config.model.vocab_size
+    return spec, range(known, tokenizer.n_vocab) if known < tokenizer.n_vocab else range(0)
+
+
+def _fitted(source: Source, size: int, tokenizer: str | None) -> Source:
+    rows = source.config.model.vocab_size
+    if (size, tokenizer) == (rows, source.tokenizer):
+        return source
+    # A copy keeps the source's class, which says how the model is sampled and exported.
+    fitted: Any = copy.copy(source)
+    fitted.tokenizer, fitted.settings = tokenizer, source.settings | {"n_vocab": size}
+    fitted.reading = lambda use: source.reading(lambda current: use(_fitted(current, size, tokenizer)))
+    if size > rows:
+        fitted.read = _grown(source.read, rows)
     return fitted
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpt_mesh.config import limits
-from gpt_mesh.config.declare import of_kind, one_of, setting
+from gpt_mesh.config.declare import list_of, of_kind, one_of, setting
 from gpt_mesh.errors import InputError
 
 _QKV = ("attention/query", "attention/key", "attention/value")
@@ -25,6 +25,8 @@ TARGETS = {
     "c_proj": ("attention/output", "mlp/out"),
     "all-linear": _PROJECTIONS,
 }
+# For each table that has a row for each token, the parameter that is added to the rows that train.
+TOKEN_ROWS = {"token_embedding": "lora_token_embedding", "output/weight": "output/lora_weight"}
 
 
 def _names(key: str, value: Any) -> tuple[str, ...] | None:
@@ -37,6 +39,10 @@ def _targets(key: str, value: Any) -> tuple[str, ...]:
     if not (names := _names(key, value)):
         raise InputError(f"{key}: is empty. Name a projection, or remove the key to adapt them all.")
     return tuple(one_of(key, name, tuple(TARGETS)) for name in names)
+
+
+def _token_ids(key: str, value: Any) -> tuple[int, ...]:
+    return tuple(sorted(set(list_of(int)(key, value))))
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,11 @@ class TuningSettings:
         "The projections to adapt, such as `q_proj,v_proj`; when absent, all in the layers.",
         parse=_targets,
     )
+    lora_token_ids: tuple[int, ...] | None = setting(
+        None,
+        "Tokens whose rows of the embedding and the head train beside the adapters; when absent, the new ones.",
+        parse=_token_ids,
+    )
     freeze: tuple[str, ...] | None = setting(
         None, "Patterns of the parameters that do not train, such as `*embedding,layer_0/*`.", parse=_names
     )
@@ -61,7 +72,7 @@ class TuningSettings:
         return 2.0 if self.lora_alpha is None or not self.lora_rank else self.lora_alpha / self.lora_rank
 
     def __post_init__(self) -> None:
-        for key in "lora_alpha", "lora_targets":
+        for key in "lora_alpha", "lora_targets", "lora_token_ids":
             if getattr(self, key) is not None and not self.lora_rank:
                 raise InputError(
                     f"{key}: has no effect without adapters. Set lora_rank too, such as lora_rank=8."

@@ -19,9 +19,10 @@ def write(model: Exported, folder: str, format: str, dtype: str | None) -> None:
             raise InputError(f"dtype: the format {format} is always float32. Drop the option.")
         model = dataclasses.replace(model, dtype=output.DTYPES[one_of("dtype", dtype, tuple(output.DTYPES))])
     if format == "peft":
-        peft.write(model, folder)
+        model.reading(lambda model: peft.write(model, folder))
     else:
-        (hugging_face if format == "hf" else saved_model).write(model.merged(), folder)
+        writer = hugging_face if format == "hf" else saved_model
+        model.reading(lambda model: writer.write(model.merged(), folder))
     if model.settings.entmax_loss and model.settings.is_causal and model.writes:
         note(
             "The model was trained with entmax_loss. The export has its logits, but samples from their softmax."

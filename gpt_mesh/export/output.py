@@ -8,13 +8,23 @@ from collections.abc import Iterator
 from gpt_mesh import files
 from gpt_mesh.errors import InputError, RunError, suggest
 
-_TOKENIZER = r"(tokenizer|tokenizer_config|special_tokens_map)\.json|chat_template\.jinja"
+_TOKENIZER = (
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|generation_config)\.json"
+    r"|chat_template\.(jinja|json)|additional_chat_templates"
+)
+_WEIGHTS = {
+    "hf": r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?",
+    "peft": r"adapter_config\.json|adapter_model\.safetensors",
+    "saved_model": r"saved_model\.pb",
+}
 # What an export writes, and what would be read together with it if it stayed.
 _NAMES = {
-    "hf": rf"(generation_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|{_TOKENIZER}",
-    "peft": rf"adapter_config\.json|adapter_model\.safetensors|{_TOKENIZER}",
-    "saved_model": rf"saved_model\.pb|fingerprint\.pb|variables|assets|{_TOKENIZER}",
+    "hf": rf"{_WEIGHTS['hf']}|config\.json|{_TOKENIZER}",
+    "peft": rf"{_WEIGHTS['peft']}|{_TOKENIZER}",
+    "saved_model": rf"{_WEIGHTS['saved_model']}|fingerprint\.pb|variables|assets|{_TOKENIZER}",
 }
+# Other tools' weights, and our checkpoints and datasets, whose tokenizer an export would replace.
+_OTHERS = r"(pytorch|adapter|tf|flax)_model.*\.(bin|h5|msgpack)|(checkpoint|dataset)\.json|tensors\.index"
 FORMATS = tuple(_NAMES)
 DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 
@@ -24,6 +34,14 @@ def check(folder: str, format: str, overwrite: bool) -> None:
         raise InputError(f'format: "{format}" is not supported. {suggest(str(format), FORMATS)}')
     if not folder or (files.exists(folder) and not files.is_dir(folder)):
         raise InputError(f'"{folder}" is not a folder. Give a new or an existing one to export to.')
+    # These may be the only copy of another model, or an adapter's base, so they are never replaced.
+    others = [_OTHERS, *(names for other, names in _WEIGHTS.items() if other != format)]
+    others += [r"config\.json"] * (format == "peft")  # With it, the folder would not be taken for an adapter.
+    if found := [name for name in files.list_dir(folder) if re.fullmatch("|".join(others), name)]:
+        raise InputError(
+            f"{folder}: holds {', '.join(found[:5])}, which an export as {format} would be mixed up with. Choose "
+            "another folder, or empty this one."
+        )
     if (taken := _in_the_way(folder, format)) and not overwrite:
         raise InputError(
             f"{folder}: already holds {', '.join(taken)}. Choose another folder, or replace them with "

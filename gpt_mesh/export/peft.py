@@ -1,21 +1,21 @@
-"""A folder that peft loads: the LoRA adapters alone."""
+"""A folder that peft loads: the LoRA adapters alone, and the rows of tokens that their base lacks."""
 
 import json
 import math
-import os
 from collections import defaultdict
 
 import numpy as np
 
-from gpt_mesh import files, hub
-from gpt_mesh.checkpoint import adapters, hugging_face, peft
+from gpt_mesh import files
+from gpt_mesh.checkpoint import adapters, peft
 from gpt_mesh.checkpoint.hugging_face import config as hugging_face_config
 from gpt_mesh.checkpoint.hugging_face import safetensors
 from gpt_mesh.checkpoint.hugging_face.names import Place, places_of
 from gpt_mesh.config import Config
-from gpt_mesh.console import note
+from gpt_mesh.config.tuning import TOKEN_ROWS
 from gpt_mesh.errors import InputError
 from gpt_mesh.export import output
+from gpt_mesh.export.base import base_of
 from gpt_mesh.export.weights import Exported
 from gpt_mesh.model import parameters_of
 
@@ -36,6 +36,9 @@ def write(model: Exported, folder: str) -> None:
         a, b = _joined(model, parts, shapes)
         tensors |= dict(zip(peft.tensor_names(next(iter(parts.values()))), (a, b), strict=True))
         ranks[".".join(tensor.split(".")[-3:-1])] = len(a)
+    base = base_of(model)
+    rows = _token_rows(model, places, base.token_ids)
+    tensors |= {peft.rows_name(module): value for module, value in rows.items()}
     if not model.writes:
         return
     rank, scale = model.tuning.rank, model.tuning.scale
@@ -43,7 +46,7 @@ def write(model: Exported, folder: str) -> None:
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": _base_of(model),
+        "base_model_name_or_path": base.name,
         "target_modules": sorted(ranks),
         "r": rank,
         "lora_alpha": scale * rank,
@@ -51,6 +54,8 @@ def write(model: Exported, folder: str) -> None:
         "alpha_pattern": {module: scale * each for module, each in fused.items()},
         "fan_in_fan_out": stored["model_type"] == "gpt2",
     }
+    if rows:
+        config["trainable_token_indices"] = dict.fromkeys(rows, base.token_ids)
     with output.staged(folder, "peft") as staging:
         shapes = {name: value.shape for name, value in tensors.items()}
         safetensors.write(files.join(staging, peft.WEIGHTS), shapes, "F32", tensors.values())
@@ -76,20 +81,11 @@ def _joined(
     return np.concatenate(a), b
 
 
-def _base_of(model: Exported) -> str | None:
-    """The name by which transformers finds the model that was adapted, if it can."""
-    origin = model.origin
-    if origin and peft.is_adapter(origin):
-        source = peft.open_adapter(origin)
-        origin = source.base if adapters.for_tuning(source, model.tuning) is source else None
-    if origin and hugging_face.is_model(origin):
-        return (
-            origin.removeprefix(hub.PREFIX)
-            if origin.startswith(hub.PREFIX) or files.is_url(origin)
-            else os.path.abspath(origin)
-        )
-    note(
-        f"The adapters belong to {model.origin or 'fresh weights'}, which is no model of transformers' here. "
-        f"Export that with --format hf, and name it as base_model_name_or_path in {peft.CONFIG}."
-    )
-    return None
+def _token_rows(model: Exported, places: dict[str, Place], ids: list[int]) -> dict[str, np.ndarray]:
+    """By module, the rows that peft puts in place of the base's."""
+    shape, plain = (model.settings.vocab_size, model.settings.n_embd), model.merged()
+    return {
+        peft.module_of(places[name]): plain.read(name, shape)[ids]
+        for name in TOKEN_ROWS
+        if ids and name in places
+    }

@@ -23,7 +23,15 @@ class Exported:
     dtype: str  # The safetensors type that loses nothing.
     writes: bool  # With several processes all read, since that is a collective, and the first one writes.
     tuning: ops.Tuning = ops.Tuning()
-    origin: str | None = None  # The model that it was trained from.
+    origins: tuple[str, ...] = ()  # The models that its frozen weights may have come from, nearest first.
+    source: Source | None = None  # What `read` reads, if that is a stored model.
+
+    def reading(self, use: Callable[["Exported"], None]) -> None:
+        """Like `Source.reading`: all weights come from one checkpoint, even while its run prunes."""
+        if self.source:
+            self.source.reading(lambda current: use(replace(self, read=reader_of(current))))
+        else:
+            use(self)
 
     def merged(self) -> "Exported":
         """The plain model that computes the same."""

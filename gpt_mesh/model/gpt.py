@@ -9,6 +9,7 @@ from gpt_mesh.config import ModelSettings
 from gpt_mesh.config.model import LayerType
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.model import layers
+from gpt_mesh.model.adapters import token_rows
 from gpt_mesh.model.attention import attention
 from gpt_mesh.model.experts import mixture_of_experts
 from gpt_mesh.model.layers import NORMS
@@ -53,6 +54,8 @@ def embedding(scope: Scope) -> mtf.Tensor:
     x = ops.embed(
         scope.matrix("token_embedding", [dims.vocab], [dims.embd], STD, tf.float32), scope.tokens.ids
     )
+    if rows := token_rows(scope, "token_embedding"):
+        x = ops.add(x, rows.embed(scope.tokens.ids))
     x = functools.reduce(ops.add, layers.ngram_embeddings(scope), x)
     if scope.variant.scales_embedding:
         x = ops.scale(x, settings.n_embd**0.5)
@@ -85,6 +88,8 @@ def head(scope: Scope, x: mtf.Tensor) -> ops.Head:
     bias = scope.vector("output/bias", [dims.vocab], 0.0) if has_bias and settings.bias else None
     x = NORMS[norm](scope.child("final_norm"), x)
     table = scope.matrix(name, [dims.vocab], [dims.embd], STD)
+    if rows := token_rows(scope, name):
+        table = rows.added_to(table)
     return ops.Head(x, table, bias, settings.vocab_size, settings.logit_softcap)
 
 

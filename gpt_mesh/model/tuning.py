@@ -9,6 +9,7 @@ from gpt_mesh.config import ModelSettings
 from gpt_mesh.config.tuning import TARGETS, TuningSettings
 from gpt_mesh.errors import InputError, suggest
 from gpt_mesh.mesh.shim import tf
+from gpt_mesh.model.adapters import TokenTuning
 from gpt_mesh.model.gpt import parameters_of
 
 
@@ -23,6 +24,10 @@ def tuning_of(model: ModelSettings, settings: TuningSettings, precision: str = "
         tuning = dataclasses.replace(
             tuning, adapted=adapted, rank=settings.lora_rank, scale=settings.lora_scale
         )
+        if ids := settings.lora_token_ids:
+            for id_ in (id_ for id_ in ids if not 0 <= id_ < model.vocab_size):
+                raise InputError(f"lora_token_ids: {id_} is not a token; n_vocab is {model.vocab_size}.")
+            tuning = TokenTuning(**vars(tuning), token_ids=ids)
         names, frozen = list(parameters_of(model, ops.Graph(tuning=tuning))), set(base)
     for pattern in settings.freeze or ():
         # A name also stands for all that is below it.

@@ -40,7 +40,8 @@ MODELS = [
     {"n_layer": 3, "architecture": "llama", "n_kv_head": 2, "ngram_embeddings": [31, 64]},
     {"n_layer": 2, "moe_layers": [0, 1], "moe_params": {"moe_num_experts": 4, "moe_loss_coef": 0.5}},
 ]
-TUNINGS = [{}, {"lora_rank": 2}, {}, {"freeze": "token_embedding,layer_0/attention"}, {}]
+LORA = {"lora_rank": 2, "lora_token_ids": list(range(1, 257, 5))}
+TUNINGS = [{}, LORA, {}, {"freeze": "token_embedding,layer_0/attention"}, {}]
 MASKED = {"mlm_training": True, "mlm_mask_id": 3, "mlm_mask_prob": 0.4, "mlm_random_token_prob": 0.1}
 OBJECTIVES = [
     {},

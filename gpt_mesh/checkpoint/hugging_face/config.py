@@ -94,7 +94,7 @@ def config_of(settings: ModelSettings) -> Values:
             "tie_word_embeddings": not settings.no_weight_tie,
         }
         try:
-            lacking[family.model_class] = _lost(ours, Config(settings_of(stored)).model.structure())
+            lacking[family.model_class] = lost(ours, Config(settings_of(stored)).model.structure())
         except InputError as error:  # Such as rotary positions on heads of an odd size.
             refusal = f"{family.model_class} cannot hold it ({error})"
             continue
@@ -106,7 +106,8 @@ def config_of(settings: ModelSettings) -> Values:
     raise _no_form(f"the nearest, {nearest}, lacks {', '.join(lacking[nearest])}")
 
 
-def _lost(ours: Mapping[str, Any], back: Mapping[str, Any]) -> list[str]:
+def lost(ours: Mapping[str, Any], back: Mapping[str, Any]) -> list[str]:
+    """The keys of our structure, with their values, that matter to the logits and that the other lacks."""
     idle = {
         "architecture": True,
         "local_attention_radius": "local" not in ours["attention_types"],

@@ -17,6 +17,7 @@ from gpt_mesh.config import Config, limits
 from gpt_mesh.config.reading import read_json_object
 from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
+from gpt_mesh.tokenizer.loading import LocalFolder
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 # Masks and tables of frequencies, which older releases of transformers saved with the weights.
@@ -92,11 +93,12 @@ def open_model(model: str) -> HuggingFaceModel:
             places = places_of(kind, Config(settings).model)
     _check_tensors(model, {place.tensor for place in places.values()}, tensors)
     has_tokenizer = _first(model, find, ["tokenizer.json"], ["vocab.json", "merges.txt"])
+    tokenizer = model if model.startswith(hub.PREFIX) else LocalFolder(model)
     return HuggingFaceModel(
         path=model,
         name=os.path.basename(os.path.abspath(model.removeprefix(hub.PREFIX))),
         settings=settings,
-        tokenizer=model if has_tokenizer else None,
+        tokenizer=tokenizer if has_tokenizer else None,
         places=places,
         tensors=tensors,
     )

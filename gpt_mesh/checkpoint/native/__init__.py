@@ -1,5 +1,6 @@
 """Our own checkpoints. `writing` is imported apart, since it needs TensorFlow."""
 
+from gpt_mesh.checkpoint.native.checkpoint import Checkpoint, Frozen, sha256
 from gpt_mesh.checkpoint.native.reading import (
     BUNDLE,
     FORMAT,
@@ -7,7 +8,6 @@ from gpt_mesh.checkpoint.native.reading import (
     MARKER,
     UNFINISHED,
     VERSION,
-    Checkpoint,
     checkpoint_folders,
     checkpoint_steps,
     checksum,
@@ -28,6 +28,7 @@ __all__ = [
     "UNFINISHED",
     "VERSION",
     "Checkpoint",
+    "Frozen",
     "checkpoint_folders",
     "checkpoint_steps",
     "checksum",
@@ -37,5 +38,6 @@ __all__ = [
     "literal",
     "read_bundle",
     "refuse_special",
+    "sha256",
     "slice_spec",
 ]

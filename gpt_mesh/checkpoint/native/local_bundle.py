@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import google_crc32c
 import numpy as np
 
-from gpt_mesh.checkpoint.native import bundle_index
+from gpt_mesh.checkpoint.native import bundle_index, wire
 
 _BUFFER_BYTES = 4 << 20
 _BLOCK_BYTES = 4096  # What is written past the cache comes in whole blocks.
@@ -40,7 +40,7 @@ def write(pieces: deque[Piece], prefix: str, is_direct: bool) -> None:
                 chunk = content[start : start + _BUFFER_BYTES]
                 sink.write(chunk)
                 crc = google_crc32c.extend(crc, chunk)
-            stored.append(bundle_index.Stored(name, shape, region, offset, len(content), crc))
+            stored.append(bundle_index.Stored(name, shape, region, offset, len(content), wire.masked(crc)))
             offset += len(content)
         sink.flush()
         file.truncate(offset)

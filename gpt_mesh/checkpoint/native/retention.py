@@ -27,9 +27,15 @@ class Retention:
         (self._spare if only_best else self._counted).append(step)
 
     def prune(self, best_step: int | None) -> None:
+        """Removes nothing unless the newest checkpoint opens."""
+        newest = max([*self._spare, self._counted[-1] if self._counted else 0])
+        if _is_lost(native.folder_of(self._model_path, newest)):
+            for steps in self._counted, self._spare:
+                with contextlib.suppress(ValueError):
+                    steps.remove(newest)
+            return
         while self._keep and len(self._counted) > self._keep:
             self._spare.append(self._counted.popleft())
-        newest = max([*self._spare, self._counted[-1] if self._counted else 0])
         for step in [step for step in self._spare if step not in (best_step, newest)]:
             self._spare.remove(step)
             _remove(native.folder_of(self._model_path, step))
@@ -40,6 +46,18 @@ def set_aside(folder: str, why: str) -> str:
     names = (f"{folder}.{why}{number or ''}" for number in itertools.count())
     files.rename(folder, path := next(name for name in names if not files.exists(name)))
     return path
+
+
+def _is_lost(folder: str) -> bool:
+    if not native.is_complete(folder):
+        return not files.is_dir(folder) or native.has_lost_marker(folder)
+    try:
+        checkpoint = native.Checkpoint.open(folder)
+        for name in checkpoint.files_of(native.FROZEN):
+            checkpoint.check_file(name)
+    except InputError:
+        return True
+    return False
 
 
 def _remove(folder: str) -> None:

@@ -2,11 +2,13 @@
 
 import struct
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import google_crc32c
 
 _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _HANDLES_BYTES = 40  # Of the footer, before the magic number.
+_KEY_BYTES = 1024  # Keys share their beginnings, so a small file could stand for gigabytes of them.
 
 
 def masked(crc: int) -> int:
@@ -24,19 +26,20 @@ def fixed_field(number: int, value: int) -> bytes:
     return _varint(number << 3 | 5) + struct.pack("<I", value)
 
 
-def numbers_in(message: bytes) -> dict[int, int]:
-    """A message's integer fields. Raises `ValueError` or `IndexError` for one that is malformed."""
-    found, at = {}, 0
+def fields_in(message: bytes) -> dict[int, list[Any]]:
+    """A message's values by field: numbers, or bytes. Raises `ValueError` or `IndexError` for one that is malformed."""
+    found: dict[int, list[Any]] = {}
+    at = 0
     while at < len(message):
-        (tag,), at = _read_varints(message, at, 1)
+        value: Any
+        tag, at = _read_varint(message, at)
         if tag & 7 == 5:
-            found[tag >> 3], at = int.from_bytes(message[at : at + 4], "little"), at + 4
-            continue
-        (value,), at = _read_varints(message, at, 1)
-        if tag & 7 == 2:
-            at += value
+            value, at = int.from_bytes(message[at : at + 4], "little"), at + 4
         else:
-            found[tag >> 3] = value
+            value, at = _read_varint(message, at)
+        if tag & 7 == 2:
+            value, at = message[at : at + value], at + value
+        found.setdefault(tag >> 3, []).append(value)
     return found
 
 
@@ -58,41 +61,49 @@ def table(entries: dict[bytes, bytes]) -> bytes:
     return bytes(content) + handles.ljust(_HANDLES_BYTES, b"\0") + _MAGIC
 
 
-def values_in(content: bytes) -> Iterator[bytes]:
-    """A table's values, in the order of their keys. Raises like `numbers_in`."""
+def items_in(content: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """A table's keys and values. Raises like `fields_in`."""
     if not content.endswith(_MAGIC):
         raise ValueError("not a table")
     (_, _, start, size), _ = _read_varints(content[-_HANDLES_BYTES - len(_MAGIC) :], 0, 4)
     end = 0
-    for handle in _block_values(content, start, size):
+    for _, handle in _block_items(content, start, size):
         (start, size), _ = _read_varints(handle, 0, 2)
         if start < end:
             raise ValueError("blocks overlap")
         end = start + size
-        yield from _block_values(content, start, size)
+        yield from _block_items(content, start, size)
 
 
-def _block_values(content: bytes, start: int, size: int) -> Iterator[bytes]:
+def _block_items(content: bytes, start: int, size: int) -> Iterator[tuple[bytes, bytes]]:
     if content[start + size]:
         raise ValueError("a block is compressed")
-    block, at = content[start : start + size], 0
+    block, at, key = content[start : start + size], 0, b""
     restarts = int.from_bytes(block[-4:], "little")
     while at < size - 4 * (restarts + 1):
-        (_, key_size, value_size), at = _read_varints(block, at, 3)
-        at += key_size + value_size
-        yield block[at - value_size : at]
+        (shared, own, value_size), at = _read_varints(block, at, 3)
+        if shared + own > _KEY_BYTES:
+            raise ValueError("a key is too long")
+        key, at = key[:shared] + block[at : at + own], at + own + value_size
+        yield key, block[at - value_size : at]
 
 
 def _varint(value: int) -> bytes:
     return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
 
 
+def _read_varint(content: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte, at = content[at], at + 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            break
+    return value, at
+
+
 def _read_varints(content: bytes, at: int, count: int) -> tuple[list[int], int]:
     values = [0] * count
     for index in range(count):
-        for shift in range(0, 70, 7):
-            byte, at = content[at], at + 1
-            values[index] |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                break
+        values[index], at = _read_varint(content, at)
     return values, at

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import importlib.metadata
 import json
 import math
@@ -15,12 +14,13 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from gpt_mesh import files, runtime
-from gpt_mesh.checkpoint import native
+from gpt_mesh.checkpoint import native, origins
 from gpt_mesh.checkpoint.native import local_bundle
 from gpt_mesh.checkpoint.native.local_bundle import Piece
+from gpt_mesh.checkpoint.native.sharing import SharedBundle
 from gpt_mesh.checkpoint.source import Progress
 from gpt_mesh.config import Config
-from gpt_mesh.errors import RunError, reason_of
+from gpt_mesh.errors import InputError, RunError, reason_of
 from gpt_mesh.mesh.hardware import host_memory
 from gpt_mesh.mesh.programs import Mesh, State
 from gpt_mesh.mesh.shim import tf
@@ -49,7 +49,9 @@ class Saver:
         resumed: str | None = None,
     ) -> None:
         """The `frozen` variables are written once. Later checkpoints link to those files, or to `resumed`'s."""
-        self._mesh, self._config, self._tokenizer, self._frozen_in = mesh, config, tokenizer, resumed
+        self._mesh, self._config, self._tokenizer = mesh, config, tokenizer
+        self._shared = SharedBundle.of(resumed) if frozen and resumed and mesh.devices.is_chief else None
+        self._start = origins.record(config, resumed) if frozen and mesh.devices.is_chief else {}
         self._frozen = {name: state[name] for name in frozen}
         self._state = state = {name: variable for name, variable in state.items() if name not in frozen}
         self._thread = ThreadPoolExecutor(1, "save")
@@ -75,8 +77,8 @@ class Saver:
                     files.remove(folder)  # What a killed run left of this very step.
                 files.make_dirs(folder)
                 files.open_file(files.join(folder, native.UNFINISHED), "wb").close()
-        frozen_in, self._frozen_in = self._frozen_in, folder
-        if self._frozen and not frozen_in:
+        shared = self._shared if self._shared and self._shared.link_into(folder) else None
+        if self._frozen and not mesh.sum_over_processes(shared is not None)[0]:
             with _together(mesh, folder):
                 _write(
                     _entries(self._frozen, False), files.join(folder, f"part-{native.FROZEN}-{mesh.local[0]}")
@@ -90,8 +92,8 @@ class Saver:
         def finish() -> None:
             with _together(None, folder):
                 _write(entries, files.join(folder, "part"))
-                if self._frozen and frozen_in:
-                    _link_frozen(frozen_in, folder)
+                if shared:
+                    shared.copy_into(folder)
                 elif self._frozen:
                     _merge_parts(folder, f"part-{native.FROZEN}", native.FROZEN)
                 _merge_parts(folder, "part", native.BUNDLE)
@@ -99,7 +101,11 @@ class Saver:
                     self._tokenizer.save(folder)
                 if after:
                     after.result()
-                _write_marker(folder, self._state, self._frozen, config, progress, only_best)
+                types = shared.types if shared else _types_of(self._frozen)
+                more = self._start | ({native.FROZEN: types} if types else {})
+                more |= {"only_best": True} if only_best else {}
+                saved = _write_marker(folder, self._frozen | self._state, config, progress, more)
+                self._shared = SharedBundle.after(saved, shared) if types else None
                 files.remove(files.join(folder, native.UNFINISHED))
 
         if mesh.devices.is_chief:
@@ -141,6 +147,8 @@ def _together(mesh: Mesh | None, folder: str) -> Iterator[None]:
         reason = error.strerror or str(error)
     except tf.errors.OpError as error:
         reason = reason_of(error)
+    except InputError as error:
+        reason = f"it would not load: {str(error).rstrip('.')}"
     if mesh.sum_over_processes(reason is not None)[0] if mesh else reason:
         if not native.is_complete(folder):
             with contextlib.suppress(OSError):
@@ -205,12 +213,6 @@ def _pieces(region: Region, value: tf.Tensor) -> Iterator[tuple[Region, tf.Tenso
         yield (slice(region[0].start + start, region[0].start + start + part.shape[0]), *region[1:]), part
 
 
-def _link_frozen(source: str, folder: str) -> None:
-    for name in files.list_dir(source):
-        if name.startswith(f"{native.FROZEN}."):
-            files.link_or_copy(files.join(source, name), files.join(folder, name))
-
-
 def _merge_parts(folder: str, prefix: str, bundle: str) -> None:
     names = [name for name in files.list_dir(folder) if name.startswith(prefix) and name.endswith(".index")]
     parts = [files.join(folder, name.removesuffix(".index")) for name in names]
@@ -222,16 +224,25 @@ def _merge_parts(folder: str, prefix: str, bundle: str) -> None:
         )
 
 
+def _types_of(state: State) -> dict[str, str]:
+    return {
+        each: variable.sharding.dtype.name
+        for name, variable in state.items()
+        for each in names_in(name, variable.sharding.layers)
+    }
+
+
 def _write_marker(
-    folder: str, state: State, frozen: State, config: Config, progress: Progress, only_best: bool
-) -> None:
+    folder: str, state: State, config: Config, progress: Progress, more: dict[str, Any]
+) -> native.Checkpoint:
+    """Raises `InputError` instead if the checkpoint would not load."""
     stored: dict[str, dict[str, Any]] = {}
     for name in sorted({*files.list_dir(folder)} - {native.UNFINISHED}):
         path = files.join(folder, name)
         files.sync(path)
         stored[name] = {"bytes": files.size(path)}
         if ".data-" not in name:  # The bundle has a checksum for each piece of these.
-            stored[name]["sha256"] = hashlib.sha256(files.read_bytes(path)).hexdigest()
+            stored[name]["sha256"] = native.sha256(path)
     manifest = {
         "format": native.FORMAT,
         "version": native.VERSION,
@@ -242,16 +253,13 @@ def _write_marker(
         "working_folder": os.getcwd(),
         "versions": versions(),
         "files": stored,
-        "tensors": {name: list(shape) for name, shape in stored_shapes({**frozen, **state}).items()},
+        "tensors": {name: list(shape) for name, shape in stored_shapes(state).items()},
+        **more,
     }
-    if only_best:
-        manifest["only_best"] = True
-    if frozen:
-        manifest[native.FROZEN] = {
-            each: variable.sharding.dtype.name
-            for name, variable in frozen.items()
-            for each in names_in(name, variable.sharding.layers)
-        }
     manifest["checksum"] = native.checksum(manifest)
     lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in manifest.items())
-    files.write_bytes(files.join(folder, native.MARKER), f"{{\n{lines}\n}}\n".encode())
+    text = f"{{\n{lines}\n}}\n"
+    checkpoint = native.Checkpoint.of(folder, json.loads(text))
+    checkpoint.check_indexes()
+    files.write_bytes(files.join(folder, native.MARKER), text.encode())
+    return checkpoint
