@@ -29,10 +29,16 @@ def held_out_loss(
         batches = input_fn_batches(
             input_fn(config), 0, size, n_ctx=config.model.n_ctx, n_vocab=n_vocab, pad_last=True
         )
+        sources = [loss.Source("input_fn", 1, 0, size, batches)]
     else:
         assert corpus
-        batches = corpus.held_out(size, n_vocab=n_vocab)
-    with contextlib.closing(batches), plain_errors():
+        sources = [
+            loss.Source(one.name, one.weight, one.sequences, size, one.batches(size, n_vocab))
+            for one in corpus.held_out_sources
+        ]
+    with contextlib.ExitStack() as stack, plain_errors():
+        for source in sources:
+            stack.callback(source.batches.close)
         if isinstance(scorer, ObjectiveScorer):
-            return loss.objective_loss(scorer, batches, request, inputs.masking_eos_id)
-        return loss.held_out_loss(scorer, batches, request, tokenizer, inputs.masking_eos_id)
+            return loss.objective_loss(scorer, sources, request, inputs.masking_eos_id)
+        return loss.held_out_loss(scorer, sources, request, tokenizer, inputs.masking_eos_id)

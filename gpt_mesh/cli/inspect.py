@@ -1,18 +1,21 @@
 """`gpt-mesh inspect`."""
 
 import argparse
+import json
 import math
+import sys
 from typing import TYPE_CHECKING, Any
 
 from gpt_mesh.checkpoint import native
 from gpt_mesh.checkpoint.source import DamagedError
-from gpt_mesh.cli import arguments, data
+from gpt_mesh.cli import arguments
 from gpt_mesh.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from gpt_mesh.data.sources.dataset import LazyTokenizer
 
-_KEYS = ("tokenizer", "init_from", "chat_template", "parse_special_tokens")
+_TOKENIZER_KEYS = ("tokenizer", "init_from", "chat_template", "parse_special_tokens")
+_KEYS = (*_TOKENIZER_KEYS, "columns", "encoding")
 
 
 def add(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +27,7 @@ def add(parser: argparse.ArgumentParser) -> None:
         metavar="key=value",
         nargs="*",
         default=[],
-        help=f"how text is encoded: {', '.join(_KEYS)}",
+        help=f"how text is read and encoded: {', '.join(_KEYS)}",
     )
     arguments.add_json(parser)
     parser.add_argument("--ids", action="store_true", help="print every token id")
@@ -35,9 +38,8 @@ def run(args: argparse.Namespace) -> None:
 
     overrides = arguments.overrides_of(args)
     if not (native.is_complete(args.path) or native.checkpoint_folders(args.path)):
-        tokenizer = _tokenizer(overrides)
         try:
-            data.inspect_data(args.path, args.json, args.ids, tokenizer)
+            _show_data(args.path, args.json, args.ids, overrides)
         except InputError as error:
             if "holds no corpus file" in str(error):
                 lookup.refuse_runs(args.path)
@@ -91,6 +93,45 @@ def _best_of(last: native.Checkpoint) -> native.Checkpoint | None:
     return best
 
 
+def _show_data(path: str, as_json: bool, ids: bool, overrides: dict[str, Any]) -> None:
+    from gpt_mesh.config import Config
+    from gpt_mesh.data import describe_data, iter_ids
+    from gpt_mesh.documents.reading import ReadOptions
+
+    for key in overrides:
+        if key.partition(".")[0] not in _KEYS:
+            raise InputError(f"{key}: changes nothing that `inspect` shows. {suggest(key, _KEYS)}")
+    tokenizer = _tokenizer({key: value for key, value in overrides.items() if key in _TOKENIZER_KEYS})
+    reading = ReadOptions.of(Config({}).replace(**overrides).data)
+    description = describe_data(path, tokenizer, reading)
+    if not ids:
+        print(json.dumps(description) if as_json else _table(description))
+        return
+    # Chunk by chunk: the ids may not fit in memory.
+    opening, comma, closing = (
+        (json.dumps(description)[:-1] + ', "ids": [', ", ", "]}") if as_json else ("", " ", "")
+    )
+    sys.stdout.write(opening)
+    for index, chunk in enumerate(iter_ids(path, tokenizer, reading)):
+        sys.stdout.write(comma * bool(index) + comma.join(map(str, chunk.tolist())))
+    print(closing)
+
+
+def _table(description: dict) -> str:
+    shown = {key: value for key, value in description.items() if value is not None and key != "example"}
+    width = max(map(len, shown)) + 1
+    lines = [
+        f"{key:<{width}}{value:,}"
+        if isinstance(value, int) and "_id" not in key
+        else f"{key:<{width}}{value}"
+        for key, value in shown.items()
+    ]
+    if example := description.get("example"):
+        text = "".join(f"[[{part['text']}]]" if part["counted"] else part["text"] for part in example)
+        lines += ["", "The first example, with what counts in the loss in [[ ]]:", text]
+    return "\n".join(lines)
+
+
 def _tokenizer(overrides: dict[str, Any]) -> "LazyTokenizer":
     """The one that a run with these keys would use. Without keys it is GPT-2's, with ChatML."""
     from gpt_mesh.config import Config
@@ -102,8 +143,5 @@ def _tokenizer(overrides: dict[str, Any]) -> "LazyTokenizer":
         return LazyTokenizer.named("gpt2").adapted(
             lambda gpt2: templates.with_template(gpt2, templates.CHATML)
         )
-    for key in overrides:
-        if key not in _KEYS:
-            raise InputError(f"{key}: changes nothing that `inspect` shows. {suggest(key, _KEYS)}")
     inputs = Inputs.fresh(Config(overrides))
     return LazyTokenizer(lambda: inputs.tokenizer)

@@ -2,113 +2,46 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from gpt_mesh.console import note
 from gpt_mesh.data import mixture
-from gpt_mesh.data.batches import Batches, chosen_rows, is_first, padded, to_batch
+from gpt_mesh.data.batches import Batches, chosen_rows, is_first, to_batch
 from gpt_mesh.data.cache import digest
+from gpt_mesh.data.fingerprint import Fingerprint
+from gpt_mesh.data.formats.examples import CONVERSATIONS, ExampleFile
 from gpt_mesh.data.formats.token_file import TokenFile
-from gpt_mesh.data.order import BLOCK_TOKENS, Order, StripedOrder, count_sequences, is_worth_striping
-from gpt_mesh.data.packing import ExampleStream, LegacyPairStream
-from gpt_mesh.data.sources import lookup
+from gpt_mesh.data.held_out import HeldOut
+from gpt_mesh.data.order import Order, StripedOrder, count_sequences, is_worth_striping
+from gpt_mesh.data.packing import ExampleStream
 from gpt_mesh.data.sources.dataset import Dataset, LazyTokenizer
-from gpt_mesh.data.sources.entries import parse_entries
-from gpt_mesh.data.sources.examples import CONVERSATIONS
 from gpt_mesh.data.sources.token_datasets import one_tokenizer
+from gpt_mesh.data.stored_runs import LegacyPairStream
 from gpt_mesh.data.stream import Stream
-from gpt_mesh.documents.reading import AS_DETECTED, ReadOptions
 from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import Tokenizer
 
 _GROUP_TOKENS = 1 << 17
-# Ends the fingerprint of data that is read in the striped order. A position means nothing without its order.
-_STRIPED = "order-2"
 
 
-def open_corpus(
-    datasets: Any,
-    eval_datasets: Any = None,
-    *,
-    tokenizer: str | None = None,
-    default_tokenizer: str = "gpt2",
-    n_ctx: int,
-    seed: int = 0,
-    shuffle: bool = True,
-    packed: bool = True,
-    adapt: Callable[[Tokenizer], Tokenizer] = lambda tokenizer: tokenizer,
-    reading: ReadOptions = AS_DETECTED,
-    resumed: str | None = None,
-) -> "Corpus":
-    """Opens the config's `datasets` and `eval_datasets`.
-
-    Data that names a tokenizer other than `tokenizer` is an error. If neither names one, the default serves.
-    `adapt` gives the tokenizer the model's conventions, before it encodes anything.
-    `resumed` is the fingerprint in the checkpoint that a run goes on from. The same data keeps the order that it had.
-    """
-    entries, eval_entries = parse_entries("datasets", datasets), parse_entries("eval_datasets", eval_datasets)
-    if not entries and not eval_entries:
-        raise InputError("datasets: is not set. Give a text file, or a folder from `gpt-mesh tokenize`.")
-    if entries and all(entry.weight == 0 for entry in entries):
-        raise InputError("datasets: every weight is 0. Give at least one dataset a larger weight.")
-    entries, eval_entries = ([one for one in part if one.weight != 0] for part in (entries, eval_entries))
-    names = dict.fromkeys(entry.name for entry in (*entries, *eval_entries))
-    chosen, opened = LazyTokenizer.named(tokenizer or default_tokenizer), {}
-    # Token files come first, since text is to be encoded with the tokenizer that they name.
-    for name in sorted(names, key=lookup.is_text):
-        dataset = opened[name] = lookup.open_dataset(name, chosen.adapted(adapt), not eval_entries, reading)
-        if tokenizer is None:
-            chosen = dataset.tokenizer or chosen
-        elif dataset.tokenizer and dataset.tokenizer.get().fingerprint != chosen.get().fingerprint:
-            raise InputError(
-                f"{name}: was tokenized with {dataset.tokenizer.get().name}, but this run's tokenizer is "
-                f"another one, {chosen.get().name}. Tokenize the text again with --tokenizer {tokenizer}."
-            )
-        elif dataset.tokenizer:
-            _compare_openings(name, dataset.tokenizer.get(), adapt(chosen.get()))
-    train, weights = [opened[entry.name] for entry in entries], [entry.weight for entry in entries]
-    evaluation = [opened[entry.name] for entry in eval_entries]
-    return Corpus(weights, train, evaluation, chosen, n_ctx, seed if shuffle else None, packed, resumed)
+class Weighted(NamedTuple):
+    dataset: Dataset
+    weight: float | None
 
 
-def example_lengths(
-    datasets: Any, tokenizer: LazyTokenizer, reading: ReadOptions = AS_DETECTED
-) -> np.ndarray | None:
-    """The `n_ctx` that each example needs in order to stay whole. None if any of the data is plain text."""
-    lengths = []
-    for name, weight in parse_entries("datasets", datasets):
-        if weight == 0:
-            continue
-        if not (lookup.is_text(name) and lookup.holds_examples(name, reading)):
-            return None
-        for file in lookup.open_dataset(name, tokenizer, False, reading).train:
-            ids = file.read(0, file.tokens)
-            parts = np.split(ids, np.flatnonzero(is_first(ids))[1:])
-            lengths += [np.flatnonzero(part >= 0)[-1] for part in parts]
-    return np.array(lengths) if lengths else None
+def _shares(entries: list[Weighted]) -> list[int] | None:
+    """None for a list that gives no weights."""
+    is_weighted = len(entries) > 1 and any(weight is not None for _, weight in entries)
+    return mixture.integer_shares([weight or 1 for _, weight in entries]) if is_weighted else None
 
 
-def _compare_openings(name: str, written: Tokenizer, model: Tokenizer) -> None:
-    theirs, ours = (one.decode(one.conventions.document_opening) or "nothing" for one in (written, model))
-    if theirs != ours:
-        note(
-            f"{name}: its documents open with {theirs}, and this model's with {ours}. Tokenize the text again."
-        )
-
-
-def _is_striped(streams: list[Stream], content: str, resumed: str | None) -> bool:
-    stored_content, _, order = str(resumed).partition("/")
-    if stored_content != content:
-        return any(map(is_worth_striping, streams))
-    if order not in ("", _STRIPED):
-        raise InputError(
-            f"model_path: its run reads the data in {order!r:.40}, a later order. Upgrade gpt-mesh."
-        )
-    return bool(order)
+def _targets(token_files: list[TokenFile]) -> int:
+    if token_files and isinstance(token_files[0], ExampleFile):
+        return token_files[0].counted
+    return sum(file.tokens for file in token_files) - 1
 
 
 class Corpus:
@@ -116,22 +49,23 @@ class Corpus:
 
     def __init__(
         self,
-        weights: list[float | None],
-        train: list[Dataset],
-        evaluation: list[Dataset],
+        entries: list[Weighted],
+        eval_entries: list[Weighted],
         tokenizer: LazyTokenizer,
         n_ctx: int,
         seed: int | None,
         packed: bool,
-        resumed: str | None = None,
+        stored: Fingerprint | None,
+        by_content: bool,
     ) -> None:
+        """`by_content` is false for a run of an earlier release, whose held-out data is also one source."""
         self._tokenizer, self._n_ctx, self._seed = tokenizer, n_ctx, seed
+        train, evaluation = ([entry.dataset for entry in part] for part in (entries, eval_entries))
         self._is_named = one_tokenizer([*train, *evaluation]) is not None
         names = ", ".join(dataset.name for dataset in (train or evaluation)[:3])
         names += f" and {len(train) - 3} more" if len(train) > 3 else ""
-        is_weighted = len(train) > 1 and any(weight is not None for weight in weights)
-        train_files = [file for dataset in train for file in dataset.train]
-        if train and not is_weighted and not any(file.examples for file in train_files):
+        shares, train_files = _shares(entries), [file for dataset in train for file in dataset.train]
+        if train and not shares and not any(isinstance(file, ExampleFile) for file in train_files):
             self._streams = [Stream(names, train_files)]
         else:
             self._streams = [self._stream(dataset.name, dataset.train, packed) for dataset in train]
@@ -141,29 +75,28 @@ class Corpus:
                     f"{stream.name}: has {stream.tokens:,} tokens to train on, fewer than one sequence of "
                     f"n_ctx + 1 = {n_ctx + 1:,}. Use more data or a smaller n_ctx."
                 )
-        shares = mixture.integer_shares([weight or 1 for weight in weights]) if is_weighted else None
         self._shares = shares or [count_sequences(stream, n_ctx) for stream in self._streams]
-        # A dataset that is named for evaluation gives its held-out part, or all of itself if it has none.
-        sources = evaluation or [dataset for dataset in train if dataset.held_out]
-        held_out = [self._stream(dataset.name, dataset.held_out or dataset.train) for dataset in sources]
-        if evaluation and (short := [stream.name for stream in held_out if stream.tokens < 2]):
-            raise InputError(f"{short[0]}: has fewer than 2 tokens, so there is nothing to predict.")
-        self._held_out = [stream for stream in held_out if stream.tokens >= 2]
+        sources, self.held_out_fingerprint = self._sources(eval_entries or entries, bool(eval_entries))
+        held_out = [stream for source in sources for stream in source.streams]
+        self._held_out = HeldOut(names, 1, held_out, n_ctx)
+        self.held_out_sources = sources if by_content or not sources else [self._held_out]
 
         content = digest(shares, *(stream.checksum for stream in self._streams))
-        self._is_striped = _is_striped(self._streams, content, resumed)
-        self.fingerprint = f"{content}/{_STRIPED}" if self._is_striped else content
+        splits = tuple(dataset.split for dataset in train) if by_content else None
+        fingerprint = Fingerprint(content, any(map(is_worth_striping, self._streams)), splits)
+        if stored and stored.content == content and by_content == (stored.splits is not None):
+            fingerprint = stored
+        self.fingerprint, self._is_striped = str(fingerprint), fingerprint.is_striped
         self.sequences_per_epoch = sum(count_sequences(stream, n_ctx) for stream in self._streams)
-        self.held_out_sequences = sum(-(-(stream.tokens - 1) // n_ctx) for stream in self._held_out)
+        self.held_out_sequences = self._held_out.sequences
         self.train_tokens = sum(stream.unpadded_tokens for stream in self._streams)
         self.is_packed = packed and any(isinstance(stream, ExampleStream) for stream in self._streams)
         self.has_examples = any(type(stream) is not Stream for stream in [*self._streams, *held_out])
         self.has_conversations = any(file.format == CONVERSATIONS for file in train_files)
-        self.has_held_out = bool(self._held_out)
-        self.held_out_fingerprint = digest(*(stream.checksum for stream in self._held_out))
+        self.has_held_out = bool(held_out)
         self.description = f"{names}: {self.train_tokens:,} tokens" if train else names
-        if self._held_out:
-            self.description += f", {sum(stream.unpadded_tokens for stream in self._held_out):,} held out"
+        if held_out:
+            self.description += f", {sum(stream.unpadded_tokens for stream in held_out):,} held out"
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -209,17 +142,8 @@ class Corpus:
         return prefetched()
 
     def held_out(self, batch_size: int, *, n_vocab: int) -> Batches:
-        """The held-out data once, in order. Padding of weight 0 fills the last sequence and batch."""
-        for stream in self._held_out:
-            stream.check_ids(n_vocab)
-        waiting = np.empty((0, self._n_ctx + 1), np.int32)
-        for sequences in self._held_out_sequences(n_vocab):
-            waiting = np.concatenate([waiting, sequences])
-            while len(waiting) >= batch_size:
-                yield to_batch(waiting[:batch_size])
-                waiting = waiting[batch_size:]
-        if len(waiting):
-            yield to_batch(padded(waiting, batch_size))
+        """All held-out data once, one source after another."""
+        return self._held_out.batches(batch_size, n_vocab)
 
     def _order(self, index: int, n_vocab: int) -> Order:
         stream, key = self._streams[index], None if self._seed is None else f"{self._seed} {index}"
@@ -235,16 +159,28 @@ class Corpus:
             stripes[indices] = order.stripes(turns)
         return np.take_along_axis(positions, stripes.reshape(positions.shape).argsort(1, kind="stable"), 1)
 
-    def _held_out_sequences(self, n_vocab: int) -> Iterator[np.ndarray]:
-        step = max(1, BLOCK_TOKENS // self._n_ctx)
-        for stream in self._held_out:
-            count = -(-(stream.tokens - 1) // self._n_ctx)
-            for first in range(0, count, step):
-                yield stream.sequences(first, min(count, first + step), self._n_ctx, n_vocab)
+    def _sources(self, entries: list[Weighted], are_for_evaluation: bool) -> tuple[list[HeldOut], str]:
+        """The held-out sources and their fingerprint. With no weights, each counts as its size does."""
+        shares, sources, checksums = _shares(entries), dict[str, HeldOut](), []
+        for index, (dataset, _) in enumerate(entries):
+            # A dataset that is named for evaluation gives its held-out part, or all of itself if it has none.
+            name, part = dataset.name, dataset.held_out or (dataset.train if are_for_evaluation else [])
+            if (stream := self._stream(name, part)).tokens < 2:
+                if are_for_evaluation:
+                    raise InputError(f"{name}: has fewer than 2 tokens, so there is nothing to predict.")
+                continue
+            weight = (
+                shares[index] if shares else max(1, _targets(part if are_for_evaluation else dataset.train))
+            )
+            earlier = sources[name].weight if name in sources else 0
+            sources[name] = HeldOut(name, earlier + weight, [stream], self._n_ctx)
+            checksums.append([file.checksum for file in part])
+        weights = mixture.integer_shares([source.weight for source in sources.values()]) if shares else None
+        return list(sources.values()), digest(weights if len(sources) > 1 else None, *checksums)
 
     def _stream(self, name: str, token_files: list[TokenFile], packed: bool = False) -> Stream:
-        if not (token_files and (examples := token_files[0].examples)):
+        if not (token_files and isinstance(file := token_files[0], ExampleFile)):
             return Stream(name, token_files)
-        if is_first(examples[0][0]):
-            return ExampleStream(token_files[0], self._n_ctx, packed)
-        return LegacyPairStream(token_files[0], examples, self._n_ctx, self._tokenizer.eos_id())
+        if is_first(file.read(0, 1))[0]:
+            return ExampleStream(file, self._n_ctx, packed)
+        return LegacyPairStream(file, self._n_ctx, self._tokenizer.eos_id())

@@ -5,19 +5,33 @@ from typing import Any
 
 import numpy as np
 
-from gpt_mesh.console import ProgressBar
+from gpt_mesh.console import ProgressBar, note
+from gpt_mesh.data import remarks
 from gpt_mesh.data.batches import plain_ids
+from gpt_mesh.data.formats.examples import ExampleFile
 from gpt_mesh.data.formats.token_file import TokenFile
 from gpt_mesh.data.sources import lookup
 from gpt_mesh.data.sources.dataset import Dataset, LazyTokenizer
+from gpt_mesh.data.sources.splitting import Split
+from gpt_mesh.documents.reading import AS_DETECTED, ReadOptions
 
 _ASSUMED = LazyTokenizer.named("gpt2")
 
 
-def describe_data(path: str, tokenizer: LazyTokenizer | None = None) -> dict[str, Any]:
-    """Counts for anything that `datasets` can name. Data that names no tokenizer gets `tokenizer`, or GPT-2's."""
+def describe_data(
+    path: str, tokenizer: LazyTokenizer | None = None, reading: ReadOptions = AS_DETECTED
+) -> dict[str, Any]:
+    """Counts for anything that `datasets` can name, split as a new run would split it.
+
+    Data that names no tokenizer gets `tokenizer`, or GPT-2's.
+    """
     tokenizer = tokenizer or _ASSUMED
-    dataset = lookup.open_dataset(str(path), tokenizer, hold_out=False)
+    dataset = lookup.open_dataset(str(path), tokenizer, Split(True), reading)
+    for line in (
+        *dataset.notes,
+        *remarks.shared_records([dataset], [dataset] * bool(dataset.held_out), reading),
+    ):
+        note(line)
     token_files, eos_id = [*dataset.train, *dataset.held_out], (dataset.tokenizer or tokenizer).eos_id()
     train, held_out = (sum(file.tokens for file in part) for part in (dataset.train, dataset.held_out))
     documents = max_id = 0
@@ -35,7 +49,7 @@ def describe_data(path: str, tokenizer: LazyTokenizer | None = None) -> dict[str
         "train_tokens": train,
         "eval_tokens": held_out,
         "format": ", ".join(dict.fromkeys(file.format for file in token_files)),
-        "files": sum(not file.examples for file in token_files),
+        "files": sum(not isinstance(file, ExampleFile) for file in token_files),
         "max_id": max_id,
         "eos_id": eos_id,
         "tokenizer": dataset.tokenizer.get().name if dataset.tokenizer else None,
@@ -44,21 +58,34 @@ def describe_data(path: str, tokenizer: LazyTokenizer | None = None) -> dict[str
 
 
 def _examples(dataset: Dataset) -> dict[str, Any]:
-    """For pairs and conversations: how much counts in the loss, and the first record in stretches that do or do not."""
-    if not (dataset.tokenizer and dataset.train and (records := dataset.train[0].examples)):
+    """For pairs and conversations: their lengths, and the first record in stretches that count or do not."""
+    files = [file for file in (*dataset.train, *dataset.held_out) if isinstance(file, ExampleFile)]
+    if not (dataset.tokenizer and files):
         return {}
+    # With a validation file there are two first records, of which the training file's is shown.
+    first = next(file.read(0, file.first_record) for file in files if file.first_record)
+    needs = np.concatenate([file.needs for file in files])
     tokenizer, stretches = dataset.tokenizer.get(), []
-    for index, ids in enumerate(np.split(records[0], np.flatnonzero(np.diff(records[0] >= 0)) + 1)):
+    for index, ids in enumerate(np.split(first, np.flatnonzero(np.diff(first >= 0)) + 1)):
         decode = tokenizer.decode_continuation if index else tokenizer.decode
         stretches.append(
             {"text": decode(plain_ids(ids)), "ids": plain_ids(ids).tolist(), "counted": bool(ids[0] >= 0)}
         )
-    return {"counted_tokens": sum(int((ids >= 0).sum()) for ids in records), "example": stretches}
+    lengths = np.percentile(needs, [0, 50, 99, 100], method="inverted_cdf").tolist()
+    return {
+        "counted_tokens": sum(file.counted for file in files),
+        "train_records": sum(len(file.keys) for file in files[:1]),
+        "eval_records": sum(len(file.keys) for file in files[1:]),
+        **dict(zip(["min_length", "median_length", "p99_length", "max_length"], lengths, strict=True)),
+        "example": stretches,
+    }
 
 
-def iter_ids(path: str, tokenizer: LazyTokenizer | None = None) -> Iterator[np.ndarray]:
-    """Every id in order: the training part, then the held-out part."""
-    dataset = lookup.open_dataset(str(path), tokenizer or _ASSUMED, hold_out=False)
+def iter_ids(
+    path: str, tokenizer: LazyTokenizer | None = None, reading: ReadOptions = AS_DETECTED
+) -> Iterator[np.ndarray]:
+    """Every id in order. Of data that comes in splits, the training part and then the held-out part."""
+    dataset = lookup.open_dataset(str(path), tokenizer or _ASSUMED, Split(False), reading)
     return _chunks([*dataset.train, *dataset.held_out])
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -139,16 +140,19 @@ def test_only_completions_count_and_no_example_that_fits_is_cut():
         assert (ids[1:][weights == 1] == EOS).sum() == len(texts)
         assert (firsts == (ids[:-1] == ord("Q"))).all()
         examples += texts
-    assert byte_documents(held_out_targets(corpus)) == [" a9", " a19", " a29"]
+    held_out = byte_documents(held_out_targets(corpus))
+    assert 0 < len(held_out) < 8
     assert set(examples) == {
-        pair["prompt"] + pair["completion"] for pair in pairs if pair["completion"][-1] != "9"
+        pair["prompt"] + pair["completion"] for pair in pairs if pair["completion"] not in held_out
     }
 
 
 def test_an_example_longer_than_the_context_keeps_all_of_its_completion(capsys):
     path = write_jsonl("pairs.jsonl", [{"prompt": "p" * 100, "completion": "0123456789" * 3}])
     assert held_out_targets(open_corpus(None, path, tokenizer="bytes", n_ctx=8)) == [*b"0123456789" * 3, EOS]
-    assert "1 of 1 examples are longer" in capsys.readouterr().err
+    assert re.search("1 of 1 examples are longer.* n_ctx=130 fits", capsys.readouterr().err)
+    (batch,) = open_corpus(None, path, tokenizer="bytes", n_ctx=130).held_out(1, n_vocab=257)
+    assert batch.ids.tolist() == [[*b"p" * 100, *b"0123456789" * 3, EOS]] and not capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

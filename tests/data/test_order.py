@@ -83,10 +83,10 @@ def test_a_run_from_before_the_striped_order_keeps_its_order_and_its_fingerprint
     firsts = [2020, 7664, 3672, 7672, 6492, 7644, 6508, 4416, 4400, 2896, 2912, 9496]
     old, new = open_corpus(counting(), n_ctx=N_CTX, resumed=stored), open_corpus(counting(), n_ctx=N_CTX)
     assert (old.fingerprint, take(old, 1000, 6, 2)[:, 0].tolist()) == (stored, firsts)
-    assert new.fingerprint == f"{stored}/order-2"
+    assert new.fingerprint == f"{stored}/order-2/split-2"
     # Runs that are stored in the striped order rely on these in turn.
     firsts = [8924, 1784, 7744, 4916, 4516, 4416, 6496, 2912, 2004, 9480, 1552, 7672]
-    for resumed in None, new.fingerprint, "that of other data":
+    for resumed in None, new.fingerprint, f"{stored}/order-2", "that of other data":
         assert (
             take(open_corpus(counting(), n_ctx=N_CTX, resumed=resumed), 1000, 6, 2)[:, 0].tolist() == firsts
         )
@@ -99,7 +99,7 @@ def test_a_released_checkpoint_is_resumed_in_its_order_where_a_new_run_would_be_
     shutil.copytree(ROOT / "tests/released/v1", ".", dirs_exist_ok=True)
     inputs = Inputs.stored("run", None, {})
     assert inputs.corpus.fingerprint == inputs.source.progress.data_fingerprint
-    assert Inputs.fresh(inputs.config).corpus.fingerprint == f"{inputs.corpus.fingerprint}/order-2"
+    assert Inputs.fresh(inputs.config).corpus.fingerprint == f"{inputs.corpus.fingerprint}/order-2/split-2"
 
 
 def test_resuming_far_into_a_run_reads_no_more_than_a_few_windows(counting, monkeypatch):

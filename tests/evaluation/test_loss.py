@@ -70,7 +70,7 @@ def test_bits_per_byte_counts_the_real_bytes_of_the_scored_tokens(text):
 
 
 def test_an_input_fn_is_scored_whole_or_for_some_steps_even_without_a_tokenizer():
-    estimator, ids = perturbed(Estimator(small(tokenizer=None))), random_ids(6, 17)
+    estimator, ids = perturbed(Estimator(small(tokenizer=None, eval_batch_size=4))), random_ids(6, 17)
     losses = np.array([expected_losses(estimator, row.tolist()) for row in ids])
     for steps, rows in (None, 6), (1, 4):
         result = estimator.evaluate(lambda _: tf.data.Dataset.from_tensor_slices(ids), steps)
@@ -99,3 +99,52 @@ def test_of_pairs_only_the_completion_and_its_end_are_scored():
     estimator = perturbed(Estimator(small()))
     result, losses = estimator.evaluate(data="pair.jsonl"), expected_losses(estimator, [*b"ab?yes", 256])
     assert (result["tokens"], result["loss"]) == (4, pytest.approx(losses[-4:].mean(), abs=1e-5))
+
+
+@pytest.fixture
+def sources():
+    """Two folders, each with a short training text, and the ids of their validation files."""
+    texts = {"a": "abc " * 200, "b": "".join(f"{number} " for number in range(100, 180))}
+    for name, text in texts.items():
+        Path(name).mkdir()
+        Path(name, "train.txt").write_text("x" * {"a": 99, "b": 299}[name])
+        Path(name, "validation.txt").write_text(text)
+    return {name: [*text.encode(), 256] for name, text in texts.items()}
+
+
+def test_each_source_counts_by_its_weight_and_has_a_loss_of_its_own(sources):
+    estimator = perturbed(Estimator(small(datasets=[["a", 0.1], ["b", 0.9]], eval_batch_size=5)))
+    a, b = (expected_losses(estimator, ids) for ids in sources.values())
+    # `b` has 20 windows, and `a` takes over what it leaves. Even the lightest source is read.
+    for asked, of_a, of_b in (
+        ({}, 50, 20),
+        ({"steps": 2}, 1, 9),
+        ({"limit": 30}, 10, 20),
+        ({"limit": 4}, 1, 4),
+    ):
+        result, expected = (
+            estimator.evaluate(**asked),
+            {"a": a[: 16 * of_a].mean(), "b": b[: 16 * of_b].mean()},
+        )
+        assert result["tokens"] == 16 * (of_a + of_b)
+        assert result["sources"] == pytest.approx(expected, abs=1e-5)
+        assert result["loss"] == pytest.approx(0.1 * expected["a"] + 0.9 * expected["b"], abs=1e-5)
+    assert "sources" not in estimator.evaluate(data="a")
+
+
+@pytest.mark.parametrize(
+    ("keys", "share"),
+    [
+        ({"datasets": ["a", "b"]}, 99 / (99 + 299)),  # As training reads them.
+        ({"eval_datasets": ["a", "b"]}, 800 / (800 + 320)),  # As one text.
+        ({"eval_datasets": [["a", 1], ["b", 4]]}, 0.2),
+    ],
+)
+def test_lists_of_sources_are_shared_out_too(sources, keys, share):
+    estimator = perturbed(Estimator(small(**keys)))
+    a, b = (expected_losses(estimator, ids) for ids in sources.values())
+    assert estimator.evaluate()["loss"] == pytest.approx(share * a.mean() + (1 - share) * b.mean(), abs=1e-5)
+    of_a = round(12 * share)
+    assert estimator.evaluate(limit=12)["sources"] == pytest.approx(
+        {"a": a[: 16 * of_a].mean(), "b": b[: 16 * (12 - of_a)].mean()}, abs=1e-5
+    )

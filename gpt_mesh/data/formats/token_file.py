@@ -24,7 +24,6 @@ class TokenFile:
     read: Reader
     checksum: str = ""  # Stands for the content.
     max_id: int = 0  # The largest id that is known to be in it.
-    examples: list[np.ndarray] | None = None  # For pairs and conversations: the ids of each record.
 
     def chunks(self) -> Iterator[np.ndarray]:
         for start in range(0, self.tokens, CHUNK_TOKENS):

@@ -1,7 +1,9 @@
-"""Choosing the held-out text in one pass, with no randomness, however the corpus is divided."""
+"""Choosing the held-out text by its content, so that copies fall on one side and an edit moves nothing else."""
 
 import dataclasses
+import hashlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import cast
 
@@ -9,46 +11,98 @@ from gpt_mesh.tokenizer.pieces import Piece, cut
 from gpt_mesh.tokenizer.tokenizer import Tokenizer
 
 # In characters. Longer documents are cut rather than held out whole, but not for less than a page or two.
-_LONG = 1 << 17
-_SHORTEST_TAIL = 1 << 12
+LONG = 1 << 17
+SHORTEST_TAIL = 1 << 12
+FEWEST_RECORDS = 10  # Of fewer, even one is more than a tenth.
+
+
+def key_of(text: str) -> float:
+    """A number from 0 to below 1 that stands for a text. A record is held out if this is below a fraction."""
+    checksum = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+    return (int.from_bytes(checksum[:8], "big") >> 11) / 2**53
+
+
+def dividing(fraction: float, lowest: float, highest: float) -> float:
+    """`fraction` if it has keys on both sides. Else the one that holds out just the lowest, if others remain."""
+    if lowest < fraction <= highest:
+        return fraction
+    return math.nextafter(lowest, 1) if lowest < highest else 0.0
 
 
 @dataclasses.dataclass
-class Holdout:
-    """Holds text out whenever the held-out part has fallen short of its fraction. Counts are in characters."""
+class Seen:
+    """Running counts, which a resumed `tokenize` restores."""
 
-    fraction: float
-    seen: int = 0
+    characters: int = 0
     held: int = 0
-    pieces: int = 0
+    count: int = 0
 
-    def assign(self, pieces: Iterable[Piece], tokenizer: Tokenizer, is_last_input: bool) -> Iterator[Piece]:
+
+@dataclasses.dataclass(frozen=True)
+class Holdout:
+    """Holds out whole documents by their keys, and the ends of long ones, or with `cuts_all` of all."""
+
+    fraction: float = 0.0
+    cuts_all: bool = False
+
+    @classmethod
+    def fitted(cls, fraction: float, pieces: Iterable[Piece], inputs: int) -> "Holdout":
+        """One that leaves text on both sides. It reads only as many pieces as it takes to be sure."""
+        count, lowest, highest = 0, math.inf, 0.0
+        for count, piece in enumerate(pieces, 1):
+            key = _key(piece)
+            lowest, highest = min(lowest, key), max(highest, key if _is_short(piece) else math.inf)
+            if not piece.ends or (count >= FEWEST_RECORDS and lowest < fraction <= highest):
+                return cls(fraction)
+        if count < FEWEST_RECORDS:
+            return cls(fraction, cuts_all=max(count, inputs) > 1)
+        return cls(dividing(fraction, lowest, highest))
+
+    def assign(
+        self, pieces: Iterable[Piece], seen: Seen, tokenizer: Tokenizer, is_last_input: bool
+    ) -> Iterator[Piece]:
         if not self.fraction:
             yield from pieces
             return
-        for piece, following in itertools.pairwise(itertools.chain(pieces, [None])):
-            for part in self._parts(cast(Piece, piece), tokenizer, is_last_input and following is None):
-                self.held += part.held_out * len(part.text)
+        for current, following in itertools.pairwise(itertools.chain(pieces, [None])):
+            piece, is_last = cast(Piece, current), is_last_input and following is None
+            for part in _parts(piece, self.tail(piece, seen, is_last), tokenizer, is_last):
+                seen.held += part.held_out * len(part.text)
                 yield part
 
-    def _parts(self, piece: Piece, tokenizer: Tokenizer, is_last: bool) -> list[Piece]:
+    def tail(self, piece: Piece, seen: Seen, is_last: bool) -> int:
+        """How many characters at the end of a piece are held out."""
+        if piece.starts:
+            seen.characters, seen.held, seen.count = 0, 0, seen.count + 1
         length = len(piece.text)
-        self.seen += length
-        self.pieces += 1
-        shortfall = round(self.seen * self.fraction) - self.held
-        last_chance = is_last and not self.held
-        if piece.starts and piece.ends and length <= _LONG:
-            # Compares with the mean length, since this document's own would favour short ones.
-            due = shortfall >= self.seen / self.pieces / 2 or (last_chance and shortfall >= length)
-            if due and self.pieces > 1:
-                return [piece._replace(held_out=True)]
-            tail = max(shortfall, 1) if last_chance else 0
-        else:
-            tail = max(shortfall, 1) if last_chance else shortfall * (shortfall >= _SHORTEST_TAIL)
-        if tail <= 0 or length < 2:
-            return [piece]
-        first, second = cut(piece, max(1, length - tail), tokenizer)
-        # The end-of-text id stays with the training text whenever another document will follow it there.
-        if is_last:
-            return [first, second._replace(held_out=True)]
-        return [first._replace(ends=piece.ends), second._replace(held_out=True, ends=False)]
+        seen.characters += length
+        shortfall = round(seen.characters * self.fraction) - seen.held
+        last_chance = piece.ends and not seen.held
+        if last_chance and (self.cuts_all or (is_last and seen.count == 1)):
+            return min(max(shortfall, 1), length - 1)
+        if _is_short(piece):
+            return length if _key(piece) < self.fraction else 0
+        if shortfall >= SHORTEST_TAIL or (last_chance and _key(piece) < self.fraction):
+            return min(max(shortfall, SHORTEST_TAIL), length - 1)
+        return 0
+
+
+def _is_short(piece: Piece) -> bool:
+    return piece.starts and piece.ends and len(piece.text) <= LONG
+
+
+def _key(piece: Piece) -> float:
+    """A long document gives only a short tail, so it is chosen that much more often."""
+    return key_of(piece.text) * (1 if _is_short(piece) else SHORTEST_TAIL / len(piece.text))
+
+
+def _parts(piece: Piece, tail: int, tokenizer: Tokenizer, is_last: bool) -> list[Piece]:
+    if tail <= 0:
+        return [piece]
+    if tail == len(piece.text):
+        return [piece._replace(held_out=True)]
+    first, second = cut(piece, len(piece.text) - tail, tokenizer)
+    # The end-of-text id stays with the training text whenever another document will follow it there.
+    if is_last:
+        return [first, second._replace(held_out=True)]
+    return [first._replace(ends=piece.ends), second._replace(held_out=True, ends=False)]

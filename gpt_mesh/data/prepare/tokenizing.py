@@ -6,6 +6,7 @@ import copy
 import functools
 import glob
 import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,20 +17,20 @@ import numpy as np
 from gpt_mesh import files
 from gpt_mesh.config import limits
 from gpt_mesh.console import ProgressBar, note
-from gpt_mesh.data.cache import digest
+from gpt_mesh.data.cache import cache_path, digest, identity
 from gpt_mesh.data.formats import manifest
 from gpt_mesh.data.formats.detection import has_token_extension
 from gpt_mesh.data.formats.manifest import SPLITS, Manifest, Split
 from gpt_mesh.data.prepare import workers
 from gpt_mesh.data.prepare.encoding import to_ids
-from gpt_mesh.data.prepare.holdout import Holdout
+from gpt_mesh.data.prepare.holdout import Holdout, Seen
 from gpt_mesh.data.prepare.options import TokenizeOptions
 from gpt_mesh.data.prepare.output_folder import OutputFolder
 from gpt_mesh.data.prepare.shard_writer import ShardWriter
-from gpt_mesh.data.prepare.text_batches import Position, text_batches
-from gpt_mesh.documents.inputs import TFDS, Input, absolute, find_inputs
-from gpt_mesh.documents.reading import Reading, Tally
-from gpt_mesh.documents.tfds import tfds_identity
+from gpt_mesh.data.prepare.split_names import by_name
+from gpt_mesh.data.prepare.text_batches import Position, fitted_holdout, text_batches
+from gpt_mesh.documents.inputs import STDIN, TFDS, Input, absolute, find_inputs
+from gpt_mesh.documents.reading import Reading, ReadOptions, Tally
 from gpt_mesh.errors import InputError, RunError
 from gpt_mesh.tokenizer import Tokenizer
 
@@ -56,55 +57,71 @@ def tokenize(
     held_out: Sequence[str] = (),
     processes: int | None = None,
     overwrite: bool = False,
-    wait: bool = False,
 ) -> Manifest:
     """Writes the dataset, or returns the one that is there if it came from the same input and settings."""
     folder, tally = OutputFolder(str(output_dir), options.name, tokenizer, overwrite), Tally()
     if held_out and options.eval_fraction:
         raise InputError("--eval-input and --eval-fraction both choose the held-out text. Give one of them.")
     inputs = _inputs(names, held_out, tally, folder)
-    job = _Job(inputs, tokenizer, options, folder)
-    most = 1 if tokenizer.ids_are_bytes else _MOST_PROCESSES
-    processes = processes or (loky.cpu_count() if options.cleaning else min(most, loky.cpu_count()))
-    with folder.locked(wait):
-        is_repeatable = all(source.size is not None or source.path.startswith(TFDS) for source in inputs)
-        for finished in manifest.manifests_in(folder.path) if is_repeatable and not overwrite else []:
-            if finished.values.get("source") == job.signature():
-                finished.open([*finished.shards["train"], *finished.shards["eval"]])
-                return finished
-        try:
-            with folder.staged():
-                start = Position(tally, Holdout(options.eval_fraction))
-                start = job.resume() if files.exists(folder.state_path) else start
-                tally = job.run(start, processes)
-                if not job.counts["tokens"]:
-                    problem = f"{', '.join(map(str, names[:3]))}: there is no text to write."
-                    raise InputError(" ".join([problem, *(f"{line}." for line in tally.lines())]))
-                return folder.publish(job.describe(tally), job.shards)
-        except OSError as error:
-            fix = "Make room, then run the same command to go on."
-            raise RunError(f"{output_dir}: cannot be written ({error.strerror or error}). {fix}") from None
+    job = _Job(", ".join(map(str, names[:3])), inputs, tokenizer, options, folder)
+    return job.write(tally, processes, may_reuse=not overwrite)
 
 
-def identity(source: Input) -> str:
-    return source.identity + (tfds_identity(source.path) if source.path.startswith(TFDS) else "")
+def tokenize_once(
+    name: str, inputs: list[Input], tokenizer: Tokenizer, reading: ReadOptions, holdout: Holdout
+) -> Manifest:
+    """Into the cache. Several processes of one run may get here together; one works and the others wait."""
+    options = TokenizeOptions(reading=reading)
+    path = cache_path("text", options.signature(tokenizer), holdout, *map(identity, inputs))
+    try:
+        files.make_dirs(os.path.dirname(path))
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written ({error.strerror}). Change GPT_MESH_CACHE.") from None
+    job = _Job(name, inputs, tokenizer, options, OutputFolder(path, options.name, tokenizer, False), holdout)
+    return job.write(Tally(), wait=True)
 
 
 def _inputs(names: Sequence[str], held_out: Sequence[str], tally: Tally, folder: OutputFolder) -> list[Input]:
-    kept_back = {source.identity: source for source in find_inputs(held_out, tally, folder.owns)}
-    # A held-out file may lie in the folder that is to be trained on.
-    inputs = [source for source in find_inputs(names, tally, folder.owns) if source.identity not in kept_back]
-    inputs += [source._replace(held_out=True) for source in kept_back.values()]
-    for source in inputs:
-        if has_token_extension(source.path):
-            raise InputError(f"{source.path}: holds tokens, not text. Give it as `datasets` to train on it.")
-    return inputs
+    """The files to train on, and then those to hold out."""
+    kept_back = {absolute(source.path): source for source in find_inputs(held_out, tally, folder.owns)}
+    found, unused = find_inputs(names, tally, folder.owns), set()
+    named = {absolute(os.path.expanduser(name)) for name in map(str, names)}
+    for name in map(str, names):
+        if name == STDIN or files.is_file(os.path.expanduser(name)):
+            continue
+        split = by_name(found if len(names) == 1 else find_inputs([name], Tally(), folder.owns))
+        unused |= {absolute(source.path) for source in (*split.held_out, *split.unused)} - named
+        if split.held_out and not held_out:
+            note(f"{name}: {split.describe()}")
+            kept_back |= {absolute(one.path): one for one in split.held_out if absolute(one.path) in unused}
+    inputs = []
+    for source in found:
+        if absolute(source.path) in kept_back:  # A held-out file may lie in the folder to train on.
+            continue
+        if absolute(source.path) in unused:
+            tally.skip("files of another split", source.path)
+        else:
+            inputs.append(source)
+    return inputs + [source._replace(held_out=True) for source in kept_back.values()]
 
 
 class _Job:
     def __init__(
-        self, inputs: list[Input], tokenizer: Tokenizer, options: TokenizeOptions, folder: OutputFolder
+        self,
+        name: str,
+        inputs: list[Input],
+        tokenizer: Tokenizer,
+        options: TokenizeOptions,
+        folder: OutputFolder,
+        holdout: Holdout | None = None,
     ) -> None:
+        """With no `holdout`, one is fitted to the options' fraction."""
+        for source in inputs:
+            if has_token_extension(source.path):
+                raise InputError(
+                    f"{source.path}: holds tokens, not text. Give it as `datasets` to train on it."
+                )
+        self._name, self._holdout = name, holdout
         self._inputs, self._tokenizer, self._options, self._folder = inputs, tokenizer, options, folder
         self._separator = np.array(options.separator_ids(tokenizer), np.uint32)
         self._opening = np.array(tokenizer.conventions.document_opening, np.uint32)
@@ -112,6 +129,31 @@ class _Job:
         self._writers = {s: ShardWriter(options, tokenizer.n_vocab, s, folder.staging) for s in SPLITS}
         self.shards = {split: writer.shards for split, writer in self._writers.items()}
         self.counts = collections.Counter[str]()
+
+    def write(
+        self, tally: Tally, processes: int | None = None, may_reuse: bool = True, wait: bool = False
+    ) -> Manifest:
+        folder, most = self._folder, 1 if self._tokenizer.ids_are_bytes else _MOST_PROCESSES
+        processes = processes or (loky.cpu_count() if self._options.cleaning else min(most, loky.cpu_count()))
+        is_repeatable = all(one.size is not None or one.path.startswith(TFDS) for one in self._inputs)
+        with folder.locked(wait):
+            for finished in manifest.manifests_in(folder.path) if is_repeatable and may_reuse else []:
+                if finished.values.get("source") == self.signature():
+                    finished.open([*finished.shards["train"], *finished.shards["eval"]])
+                    return finished
+            try:
+                with folder.staged():
+                    start = self.resume() if files.exists(folder.state_path) else Position(tally, Seen())
+                    tally = self.run(start, processes)
+                    if not self.counts["tokens"]:
+                        problem = f"{self._name}: there is no text to write."
+                        raise InputError(" ".join([problem, *(f"{line}." for line in tally.lines())]))
+                    return folder.publish(self.describe(tally), self.shards)
+            except OSError as error:
+                fix = "Make room, then run the same command to go on."
+                raise RunError(
+                    f"{folder.path}: cannot be written ({error.strerror or error}). {fix}"
+                ) from None
 
     def signature(self, inputs: int | None = None) -> str:
         """Stands for the settings and the first `inputs` inputs, or all of them."""
@@ -138,7 +180,11 @@ class _Job:
         sizes = [source.size or 0 for source in self._inputs]
         train, held_out = self._writers["train"], self._writers["eval"]
         reading = Reading(self._options.reading, copy.deepcopy(start.tally), sum(sizes[: start.input]))
-        batches = text_batches(self._inputs, self._tokenizer, self._options.minimum_size, start, reading)
+        options, trained = self._options, [source for source in self._inputs if not source.held_out]
+        holdout = self._holdout or fitted_holdout(
+            options.eval_fraction, trained, self._tokenizer, options.reading
+        )
+        batches = text_batches(self._inputs, self._tokenizer, holdout, options.minimum_size, start, reading)
         encoder = self._tokenizer.corpus_encoder(_WORD_CACHE_BYTES // min(processes, _MOST_PROCESSES))
         encode = functools.partial(to_ids, encoder, self._options, self._opening, self._separator)
         with (

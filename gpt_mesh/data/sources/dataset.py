@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 
 from gpt_mesh.data.formats.token_file import TokenFile
+from gpt_mesh.documents.inputs import Input
 from gpt_mesh.tokenizer import Tokenizer, load_tokenizer
 from gpt_mesh.tokenizer.loading import GPT2_EOS_ID
 
@@ -35,3 +36,7 @@ class Dataset:
     held_out: list[TokenFile] = dataclasses.field(default_factory=list)
     tokenizer: LazyTokenizer | None = None
     documents: int | None = None
+    notes: list[str] = dataclasses.field(default_factory=list)  # For whoever opens it to print.
+    split: str = ""  # How its records were divided, for a resumed run to keep to.
+    # Of documents: the files that are trained on whole, and those that are held out whole.
+    texts: tuple[list[Input], list[Input]] = dataclasses.field(default_factory=lambda: ([], []))

@@ -1,15 +1,21 @@
-"""Fine-tuning data as ids: pairs and conversations, of which only the answers are learned."""
+"""Fine-tuning data as ids: pairs and conversations are encoded once, into the cache."""
 
-import hashlib
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+import functools
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO
 
-import numpy as np
+import filelock
 
-from gpt_mesh.console import ProgressBar, note
-from gpt_mesh.data.batches import FIRST, plain_ids
-from gpt_mesh.data.cache import cached
-from gpt_mesh.data.formats.token_file import TokenFile
+from gpt_mesh.console import ProgressBar
+from gpt_mesh.data.cache import cache_path, identity
+from gpt_mesh.data.formats import examples
+from gpt_mesh.data.formats.examples import Record, Records
+from gpt_mesh.data.prepare.holdout import key_of
+from gpt_mesh.documents.conversations import Conversation, Pair
 from gpt_mesh.documents.examples import read_examples
 from gpt_mesh.documents.inputs import Input
 from gpt_mesh.documents.reading import BrokenInput, Reading, ReadOptions
@@ -17,53 +23,78 @@ from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import Tokenizer
 from gpt_mesh.tokenizer.examples import encode_examples, encoding_key
 
-PAIRS, CONVERSATIONS = "prompts and completions", "conversations"
+_Write = Callable[[IO[bytes]], None]
+# What the cache could not take, by the path that it would have had. These last as long as the process.
+_temporary: dict[str, Records] = {}
 
 
-def encode_records(
-    name: str, sources: Sequence[Input], tokenizer: Tokenizer, options: ReadOptions
-) -> tuple[list[np.ndarray], str]:
-    """Each record's ids, with `~id` for those that do not count, and the data's format."""
-    try:
-        stored = cached(
-            "examples",
-            sources,
-            lambda: _encode(name, sources, tokenizer, options),
-            *(options, options.columns, *encoding_key(tokenizer)),
-        )
-    except BrokenInput as error:
-        problem = error.problem.replace("name its encoding with --encoding", "save it as UTF-8")
-        raise InputError(f"{error.where}: {problem}") from None
-    for line in stored["notes"].tolist():
-        note(f"{name}: {line}")
-    return np.split(stored["ids"], stored["ends"][:-1]), str(stored["format"])
+def encoded(name: str, sources: Sequence[Input], tokenizer: Tokenizer, options: ReadOptions) -> Records:
+    path = cache_path("examples", *map(identity, sources), options, options.columns, *encoding_key(tokenizer))
+    write = functools.partial(_encode, name, sources, tokenizer, options)
+    if path not in _temporary:
+        with contextlib.suppress(OSError):  # Without a cache the next start is slower, and no less right.
+            return _stored(path) or _store(path, write)
+        try:
+            with tempfile.TemporaryFile() as file:
+                write(file)
+                _temporary[path] = Records(file)
+        except OSError as error:
+            problem = f"its ids cannot be written to the cache or to a temporary file ({error.strerror})"
+            raise InputError(f"{name}: {problem}. Make room, or change GPT_MESH_CACHE.") from None
+    return _temporary[path]
 
 
-def as_file(name: str, records: list[np.ndarray], format: str) -> TokenFile:
-    ids = np.concatenate(records, dtype="<i4")
-    checksum, max_id = hashlib.sha256(ids.data).hexdigest(), int(plain_ids(ids).max())
-    return TokenFile(name, format, len(ids), lambda start, stop: ids[start:stop], checksum, max_id, records)
+def _stored(path: str) -> Records | None:
+    with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+        return Records(file)
+    return None
+
+
+def _store(path: str, write: _Write) -> Records:
+    folder, name = os.path.split(path)
+    os.makedirs(folder, exist_ok=True)
+    # Several processes of one run may get here together; one works and the others wait.
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, NotImplementedError):  # Some file systems have no locks.
+            stack.enter_context(filelock.FileLock(f"{path}.lock"))
+        if records := _stored(path):
+            return records
+        staging = stack.enter_context(tempfile.TemporaryDirectory(".partial", name, folder))
+        with open(staged := os.path.join(staging, name), "w+b") as file:
+            write(file)
+            os.replace(staged, path)
+            return Records(file)
 
 
 def _encode(
-    name: str, sources: Sequence[Input], tokenizer: Tokenizer, options: ReadOptions
-) -> dict[str, Any]:
-    records, reading, format = [], Reading(options), PAIRS
-    with ProgressBar("tokenizing", sum(source.size or 0 for source in sources)) as progress:
-        for record in encode_examples(read_examples(sources, reading), tokenizer, reading.tally):
-            format = CONVERSATIONS if record.is_chat else format
-            if not tokenizer.conventions.legacy_pairs:
-                for ids in record.examples:
-                    ids[0] = ~(~ids[0] | FIRST)
-            records.append(np.concatenate(record.examples))
-            progress.reach(reading.bytes_read)
-    if not records:
-        raise InputError(
-            f'{name}: has nothing to learn. A conversation needs an "assistant" turn, or an "output".'
-        )
-    return {
-        "ids": np.concatenate(records),
-        "ends": np.cumsum([len(record) for record in records]),
-        "format": format,
-        "notes": np.array(reading.tally.lines(), str),
-    }
+    name: str, sources: Sequence[Input], tokenizer: Tokenizer, options: ReadOptions, file: IO[bytes]
+) -> None:
+    reading = Reading(options)
+
+    def records() -> Iterator[Record]:
+        found = None
+        with ProgressBar("tokenizing", sum(source.size or 0 for source in sources)) as progress:
+            for found in encode_examples(read_examples(sources, reading), tokenizer, reading.tally):
+                yield Record(_key(found.record), found.examples, found.is_chat)
+                if reading.bytes_read > progress.n:
+                    progress.reach(reading.bytes_read)
+        if found is None:
+            problem = (
+                f'{name}: has nothing to learn. A conversation needs an "assistant" turn, or an "output".'
+            )
+            raise InputError(" ".join([problem, *(f"{line}." for line in reading.tally.lines())]))
+
+    try:
+        examples.write(file, records(), not tokenizer.conventions.legacy_pairs, reading.tally.lines)
+    except BrokenInput as error:
+        raise InputError(f"{error.where}: {error.problem}") from None
+
+
+def _key(record: Pair | Conversation) -> float:
+    """From its texts alone, so that neither its style nor its other columns matter. Stored runs rely on this."""
+    if isinstance(record, Pair):
+        return key_of("\0".join([record.prompt, record.completion]))
+    calls = [
+        json.dumps(turn["tool_calls"], default=str) for turn in record.messages if turn.get("tool_calls")
+    ]
+    return key_of("\0".join([*(turn["content"] for turn in record.messages), *calls]))

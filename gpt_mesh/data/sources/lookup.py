@@ -9,6 +9,7 @@ from gpt_mesh.data.prepare.output_folder import STAGING_SUFFIX
 from gpt_mesh.data.sources import text_datasets
 from gpt_mesh.data.sources.dataset import Dataset, LazyTokenizer
 from gpt_mesh.data.sources.dataset_config import config_folders, find_config, from_config
+from gpt_mesh.data.sources.splitting import Split
 from gpt_mesh.data.sources.token_datasets import data_paths, from_paths
 from gpt_mesh.documents import examples
 from gpt_mesh.documents.inputs import STDIN, TFDS, find_inputs, not_found
@@ -39,13 +40,13 @@ def holds_examples(name: str, reading: ReadOptions = AS_DETECTED) -> bool:
 
 
 def open_dataset(
-    name: str, tokenizer: LazyTokenizer, hold_out: bool, reading: ReadOptions = AS_DETECTED
+    name: str, tokenizer: LazyTokenizer, split: Split, reading: ReadOptions = AS_DETECTED
 ) -> Dataset:
-    """`tokenizer` serves data that names none. `hold_out` says whether to keep back a part of plain text."""
+    """`tokenizer` serves data that names none, and `split` divides what is not yet tokenized."""
     if name == text_datasets.PYTHON_DOCS:
         return text_datasets.python_docs(tokenizer)
     if is_text(name):
-        return text_datasets.from_text(name, tokenizer, hold_out, reading)
+        return text_datasets.from_text(name, tokenizer, split, reading)
     if path := find_config(name):
         return from_config(name, path, tokenizer)
     return from_paths(name, _matches(name), tokenizer.eos_id)

@@ -1,30 +1,23 @@
 """Training straight from text: it is tokenized once, into the cache."""
 
 import dataclasses
-import os
 
 import numpy as np
 
-from gpt_mesh import files
-from gpt_mesh.console import note
-from gpt_mesh.data.cache import cache_path
 from gpt_mesh.data.formats.token_file import in_memory
-from gpt_mesh.data.prepare.options import TokenizeOptions
-from gpt_mesh.data.prepare.tokenizing import identity, tokenize
-from gpt_mesh.data.sources import examples
+from gpt_mesh.data.prepare.split_names import SplitFiles, by_name
+from gpt_mesh.data.prepare.tokenizing import tokenize_once
 from gpt_mesh.data.sources.dataset import Dataset, LazyTokenizer
+from gpt_mesh.data.sources.examples import encoded
+from gpt_mesh.data.sources.splitting import HELD_OUT_FRACTION, Division, Split
 from gpt_mesh.data.sources.token_datasets import from_manifest
 from gpt_mesh.documents.examples import holds_examples
-from gpt_mesh.documents.inputs import TFDS, find_inputs
+from gpt_mesh.documents.inputs import TFDS, Input, find_inputs
 from gpt_mesh.documents.reading import ReadOptions, Tally
-from gpt_mesh.documents.tfds import tfds_size
 from gpt_mesh.errors import InputError
+from gpt_mesh.tokenizer import Tokenizer
 
 PYTHON_DOCS = "python-docs"
-# A tenth is held out, but not more than an evaluation can use.
-_HELD_OUT_FRACTION = 0.1
-_HELD_OUT_BYTES = 4 << 20
-_HELD_OUT_EXAMPLES = 2000
 
 
 def python_docs(tokenizer: LazyTokenizer) -> Dataset:
@@ -37,48 +30,61 @@ def python_docs(tokenizer: LazyTokenizer) -> Dataset:
     ids = np.concatenate(
         [part for ids in encoder.encode_batch(texts) for part in (opening, ids, [encoder.eos_id])]
     )
-    cut = round(len(ids) * (1 - _HELD_OUT_FRACTION))
+    cut = round(len(ids) * (1 - HELD_OUT_FRACTION))
     train, held_out = in_memory(PYTHON_DOCS, ids[:cut]), in_memory(PYTHON_DOCS, ids[cut:])
     return Dataset(PYTHON_DOCS, [train], [held_out], tokenizer, len(texts))
 
 
-def from_text(name: str, tokenizer: LazyTokenizer, hold_out: bool, reading: ReadOptions) -> Dataset:
-    inputs = find_inputs([name], Tally())
+def from_text(name: str, tokenizer: LazyTokenizer, split: Split, reading: ReadOptions) -> Dataset:
+    inputs = find_inputs([name], tally := Tally())
     if any(source.size is None and not source.path.startswith(TFDS) for source in inputs):
         raise InputError(f"{name}: a run cannot read a pipe twice. Store it first with `gpt-mesh tokenize`.")
-    if holds_examples(inputs, reading):
-        return _from_examples(
-            name, *examples.encode_records(name, inputs, tokenizer.get(), reading), tokenizer, hold_out
+    parts = split.files(inputs)
+    notes = [*tally.lines(), *split.notes(inputs)]
+    if parts.held_out:
+        split = dataclasses.replace(split, holds_out=False)
+        if split.only_held_out:
+            parts = SplitFiles(parts.held_out, [], [])
+    read = _from_examples if holds_examples(parts.train, reading) else _from_documents
+    dataset, division = read(name, parts.train, tokenizer.get(), split, reading)
+    if division.is_limited and not dataset.held_out:
+        notes.append("nothing is held out, since this run may have trained on any of it. Set eval_datasets.")
+    if parts.held_out:
+        own, _ = read(name, parts.held_out, tokenizer.get(), split, reading)
+        dataset.held_out, dataset.texts = own.train, (dataset.texts[0], own.texts[0])
+        dataset.documents, dataset.notes = (
+            (dataset.documents or 0) + (own.documents or 0),
+            dataset.notes + own.notes,
         )
-    size = tfds_size(name) if name.startswith(TFDS) else sum(source.size or 0 for source in inputs)
-    fraction = min(_HELD_OUT_FRACTION, _HELD_OUT_BYTES / max(size, 1)) if hold_out else 0.0
-    opening = tokenizer.get().conventions.document_opening
-    folder = cache_path(
-        "text", tokenizer.get().fingerprint, fraction, reading, *map(identity, inputs), *opening
-    )
-    try:
-        files.make_dirs(os.path.dirname(folder))
-    except OSError as error:
-        raise InputError(f"{folder}: cannot be written ({error.strerror}). Change GPT_MESH_CACHE.") from None
-    # Several processes of one run may get here together; one works and the others wait.
-    manifest = tokenize(
-        [name], folder, tokenizer.get(), TokenizeOptions(eval_fraction=fraction, reading=reading), wait=True
-    )
-    report = manifest.values["report"]
-    for line in Tally(report["skipped"], report["converted"], report["first_seen"]).lines():
-        note(f"{name}: {line}")
-    dataset = from_manifest(name, manifest)
+    notes = [f"{name}: {line}" for line in (*notes, *dataset.notes)]
+    return dataclasses.replace(dataset, tokenizer=tokenizer, notes=notes, split=division.mark)
+
+
+def example_needs(name: str, tokenizer: Tokenizer, reading: ReadOptions) -> np.ndarray:
+    """From the index of the records that `from_text` will find in the cache."""
+    parts = by_name(find_inputs([name], Tally()))
+    return np.concatenate([encoded(name, one, tokenizer, reading).needs for one in parts[:2] if one])
+
+
+def _from_documents(
+    name: str, inputs: list[Input], tokenizer: Tokenizer, split: Split, reading: ReadOptions
+) -> tuple[Dataset, Division]:
+    holdout, division = split.documents(inputs, tokenizer, reading)
+    manifest = tokenize_once(name, inputs, tokenizer, reading, holdout)
+    dataset, report = from_manifest(name, manifest), manifest.values["report"]
     for part in dataset.train, dataset.held_out:
         part[:] = [dataclasses.replace(file, name=name) for file in part]
-    return dataclasses.replace(dataset, tokenizer=tokenizer)
+    dataset.notes = Tally(report["skipped"], report["converted"], report["first_seen"]).lines()
+    dataset.texts = ([] if holdout.fraction else inputs, [])
+    return dataset, division
 
 
 def _from_examples(
-    name: str, records: list[np.ndarray], format: str, tokenizer: LazyTokenizer, hold_out: bool
-) -> Dataset:
-    count, period = len(records), max(round(1 / _HELD_OUT_FRACTION), len(records) // _HELD_OUT_EXAMPLES)
-    held_out = []
-    if hold_out and count >= period:
-        held_out = [examples.as_file(name, records[period - 1 :: period], format)]
-        del records[period - 1 :: period]
-    return Dataset(name, [examples.as_file(name, records, format)], held_out, tokenizer, count)
+    name: str, inputs: list[Input], tokenizer: Tokenizer, split: Split, reading: ReadOptions
+) -> tuple[Dataset, Division]:
+    records = encoded(name, inputs, tokenizer, reading)
+    is_held_out, division = split.records(records.keys)
+    train, held_out = (
+        [records.file(name, part)] if part.any() else [] for part in (~is_held_out, is_held_out)
+    )
+    return Dataset(name, [*train], [*held_out], None, len(records.keys), records.notes), division
