@@ -158,7 +158,7 @@ class Estimator:
 
     def logits(self, ids: Any) -> np.ndarray:
         """float32 [batch, length, n_vocab], for ids [batch, length]."""
-        ids, session = checked_ids(ids, self.config.model), self._session
+        ids, session = checked_ids(ids, self.config), self._session
         with plain_errors():
             return (session.scorer if self.config.model.is_causal else session.objective_scorer).logits(ids)
 

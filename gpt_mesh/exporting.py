@@ -24,6 +24,8 @@ def exported(session: Session, writes: bool) -> Exported:
         writes,
         tuning_of(config.model, config.tuning),
         tuple(paths),
+        context=config.context,
+        boundaries=session.boundaries,
     )
     if source and session.reads_from_files:
         return dataclasses.replace(

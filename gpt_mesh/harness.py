@@ -35,14 +35,14 @@ class HarnessModel(LM):
         return model.score([model.apart("", request.args[0]) for request in requests]).log_likelihood.tolist()
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        prompts, n_ctx = session_of(self._estimator).continuations.prompts, self._estimator.config.model.n_ctx
+        prompts, context = session_of(self._estimator).continuations.prompts, self._estimator.config.context
         alike, texts = defaultdict(list), [""] * len(requests)
         for index, request in enumerate(requests):
             alike[repr(request.args[1])].append(index)
         for indices in alike.values():
             options = _options(requests[indices[0]].args[1])
             # A context leaves room for the new tokens, unless they would take all of it.
-            room = n_ctx - options["max_new_tokens"]
+            room = context - options["max_new_tokens"]
             repeats = defaultdict(list)
             for index in indices:
                 ids = prompts.encode(requests[index].args[0])

@@ -21,7 +21,7 @@ def held_out_loss(
 ) -> dict[str, Any]:
     """`place` loads the model. It is called once the data is open, so that a mistake there shows at once."""
     config = inputs.config
-    size, n_vocab = config.eval_rows, config.model.vocab_size
+    size, n_vocab = config.run.eval_batch_size, config.model.vocab_size
     corpus = None if input_fn else inputs.held_out(request.data)
     tokenizer = (corpus and corpus.named_tokenizer) or inputs.likely_tokenizer
     scorer = place()  # This starts TensorFlow's runtime, which must happen before the user's code runs.

@@ -136,12 +136,12 @@ class Session:
 
     @functools.cached_property
     def scorer(self) -> Scorer:
-        boundaries = self._boundaries
+        boundaries = self.boundaries
         return Scorer(self.model, self._tokens_at_once, boundaries)
 
     @functools.cached_property
     def objective_scorer(self) -> ObjectiveScorer:
-        boundaries = self._boundaries
+        boundaries = self.boundaries
         return ObjectiveScorer(self.model, self._tokens_at_once, self.config.run.seed, boundaries)
 
     @property
@@ -152,7 +152,7 @@ class Session:
     @functools.cached_property
     def _sampler(self) -> Sampler:
         prompts = self._prompts
-        return Sampler(self.model, prompts, self.config.run.predict_batch_size, self._boundaries)
+        return Sampler(self.model, prompts, self.config.run.predict_batch_size, self.boundaries)
 
     @functools.cached_property
     def _filler(self) -> Filler:
@@ -166,7 +166,7 @@ class Session:
         return Prompts(self.inputs.tokenizer, self.config.model.vocab_size)
 
     @property
-    def _boundaries(self) -> Boundaries:
+    def boundaries(self) -> Boundaries:
         return Boundaries(self.inputs.masking_eos_id, self.config.data.restart_positions)
 
     @property
@@ -185,8 +185,9 @@ class Session:
     ) -> PlacedModel:
         if message := refit_note(self.config, storage.layout):
             self.say(message)
-        mesh = self.machine.mesh(self.config, storage.layout)
-        return PlacedModel(self.config.model, mesh, storage, self.machine.precision, parameters, served_from)
+        config, precision = self.config, self.machine.precision
+        mesh = self.machine.mesh(config, storage.layout)
+        return PlacedModel(config.model, mesh, storage, precision, parameters, served_from, config.context)
 
 
 def _dtype_of(source: Source | None) -> tf.DType | None:

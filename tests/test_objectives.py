@@ -130,7 +130,7 @@ def test_a_mask_takes_the_space_before_it_where_words_do_and_may_be_the_tokenize
         ("sample --chat --prompt Hi", "--chat: needs"),
         ("sample --prompt Hi", "has no mask"),
         ("sample --prompt [MASK] --max-new-tokens 3", "max_new_tokens: needs"),
-        ("sample --prompt " + "[MASK]" * 16, "has 17 tokens, and n_ctx is 16"),
+        ("sample --prompt " + "[MASK]" * 16, "has 17 tokens, and the context 16"),
         ("export --output-dir out", "Use the format saved_model"),
         ("export --output-dir out --format peft", "format peft: needs"),
     ],

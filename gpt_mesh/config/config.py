@@ -143,9 +143,9 @@ class Config(Mapping[str, Any]):
         )
 
     @property
-    def eval_rows(self) -> int:
-        """Sequences in an evaluation batch."""
-        return self.run.eval_batch_size
+    def context(self) -> int:
+        """The most tokens that a sample, a benchmark or `logits` sees."""
+        return self.run.predict_n_ctx or self.model.n_ctx
 
     @property
     def batch_size(self) -> int:

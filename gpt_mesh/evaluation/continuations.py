@@ -38,14 +38,14 @@ class Continuations:
 
     def score(self, pairs: Sequence[Pair]) -> Scores:
         """Each token is scored once. A context loses its start where it does not fit."""
-        n_ctx = self.scorer.model.settings.n_ctx
+        most = self.scorer.model.context
         owners, windows, counts = [], [], []
         for index, (context, continuation) in enumerate(pairs):
             ids = context + continuation
-            for start in range(len(context), len(ids), n_ctx):
-                stop = min(start + n_ctx, len(ids))
+            for start in range(len(context), len(ids), most):
+                stop = min(start + most, len(ids))
                 owners.append(index)
-                windows.append(ids[max(0, stop - n_ctx - 1) : stop])
+                windows.append(ids[max(0, stop - most - 1) : stop])
                 counts.append(stop - start)
         tokens = np.array([len(continuation) for _, continuation in pairs])
         scores = Scores(np.zeros(len(pairs)), np.ones(len(pairs), bool), tokens)

@@ -15,7 +15,6 @@ from gpt_mesh.ops.random import key_of
 from gpt_mesh.ops.slicewise import Slicewise
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.placement.boundaries import Boundaries
-from gpt_mesh.placement.model import padded_length
 from gpt_mesh.step import objective
 
 Columns = dict[str, np.ndarray]
@@ -37,7 +36,8 @@ class ObjectiveScorer:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each position's loss and whether it counts, for rows of n_ctx + 1 ids. Masks follow from `first` + row."""
         sizes = counted.shape[1] + 1 - np.argmax(counted[:, ::-1], 1)  # The ids up to the last that counts.
-        length = padded_length(int(sizes.max()) + 1, self.model.settings.n_ctx)  # With room for a CLS token.
+        with_cls = min(int(sizes.max()) + 1, counted.shape[1])
+        length = min(self.model.padded_length(with_cls), counted.shape[1])
         columns = {
             "ids": ids[:, : length + 1].astype(np.int32),
             "weights": counted[:, :length].astype(np.float32),
@@ -61,7 +61,7 @@ class ObjectiveScorer:
         return self._run(self._logits, columns, length)[0][:, 0, : self.model.settings.vocab_size]
 
     def _padded(self, ids: np.ndarray, sizes: np.ndarray) -> Columns:
-        missing = padded_length(ids.shape[1], self.model.settings.n_ctx) - ids.shape[1]
+        missing = self.model.padded_length(ids.shape[1]) - ids.shape[1]
         ids = np.pad(ids.astype(np.int32), ((0, 0), (0, missing)))
         starts = self._boundaries.columns(ids)["starts"]
         # As in training, a CLS token belongs to the document that follows it.

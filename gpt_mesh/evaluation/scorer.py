@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpt_mesh import ops
-from gpt_mesh.config import ModelSettings
+from gpt_mesh.config import Config
 from gpt_mesh.errors import InputError
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import JitMode
@@ -18,7 +18,6 @@ from gpt_mesh.model import Tokens, gpt
 from gpt_mesh.ops.slicewise import Slicewise
 from gpt_mesh.placement import PlacedModel, packing
 from gpt_mesh.placement.boundaries import Boundaries
-from gpt_mesh.placement.model import padded_length
 
 _SPARE_TOKENS = 1024
 _CPU_TOKENS = 1024  # A CPU is no faster with more at once.
@@ -54,10 +53,11 @@ class Scorer:
 
         Short texts share a row, and only the scored positions get logits.
         """
-        n_ctx, layout = self.model.settings.n_ctx, self.model.mesh.layout
+        model, layout = self.model, self.model.mesh.layout
         bounded, by_width = [packing.Text(text, self._boundaries) for text in texts], defaultdict(list)
-        for row in packing.pack([len(text) - 1 for text in texts], min(n_ctx, packing.ROW_TOKENS)):
-            by_width[padded_length(max(packing.used(row), packing.ROW_TOKENS), n_ctx)].append(row)
+        usual = min(model.context, packing.ROW_TOKENS)
+        for row in packing.pack([len(text) - 1 for text in texts], usual):
+            by_width[model.padded_length(max(packing.used(row), usual))].append(row)
         for width, rows in by_width.items():
             # Rows with like numbers of scored ids share a call.
             rows.sort(key=lambda row: sum(counts[place.text] for place in row))
@@ -93,7 +93,7 @@ class Scorer:
 
     def _run(self, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
         model, (count, length) = self.model, feeds["ids"].shape
-        padded, parts = padded_length(length, model.settings.n_ctx), model.mesh.layout.parts("batch")
+        padded, parts = model.padded_length(length), model.mesh.layout.parts("batch")
         feeds = {
             name: np.pad(x.astype(np.int32), ((0, 0), (0, padded - length))) for name, x in feeds.items()
         }
@@ -153,16 +153,18 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def checked_ids(ids: Any, model: ModelSettings) -> np.ndarray:
+def checked_ids(ids: Any, config: Config) -> np.ndarray:
     """A user's ids as an array [batch, length] that the model can take."""
     try:
         ids = np.asarray(ids)
     except ValueError:
         raise InputError("ids: the sequences differ in length. Pad them at the end.") from None
-    if ids.ndim != 2 or ids.dtype.kind not in "iu" or not ids.size or ids.shape[1] > model.n_ctx:
+    if ids.ndim != 2 or ids.dtype.kind not in "iu" or not ids.size or ids.shape[1] > config.context:
         raise InputError(
-            f"ids: must be integers [batch, length up to n_ctx {model.n_ctx}], not {ids.dtype} {list(ids.shape)}."
+            f"ids: must be integers [batch, length up to the context of {config.context}], "
+            f"not {ids.dtype} {list(ids.shape)}."
         )
-    if outside := [int(id_) for id_ in (ids.min(), ids.max()) if not 0 <= id_ < model.vocab_size]:
-        raise InputError(f"ids: {outside[0]} is not a token; n_vocab is {model.vocab_size}.")
+    n_vocab = config.model.vocab_size
+    if outside := [int(id_) for id_ in (ids.min(), ids.max()) if not 0 <= id_ < n_vocab]:
+        raise InputError(f"ids: {outside[0]} is not a token; n_vocab is {n_vocab}.")
     return ids

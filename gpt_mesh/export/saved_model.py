@@ -67,20 +67,23 @@ class _Served:
     def __init__(self, exported: Exported) -> None:
         settings, tokenizer = exported.settings, exported.tokenizer
         mesh = Mesh(Devices("CPU", {0: "CPU:0"}, 1, jit.JitMode.OFF), Layout())
-        self._model = model = PlacedModel(settings, mesh, Storage(mesh.layout), "float32")
+        model = PlacedModel(settings, mesh, Storage(mesh.layout), "float32", context=exported.context)
+        self._model, self._boundaries = model, exported.boundaries
         for name, variable in model.weights.items():
             variable.load(exported.read(name, variable.sharding.shape).__getitem__)
         self.weights = {name: variable.slices[0] for name, variable in model.weights.items()}
-        self._n_ctx, self._n_vocab = settings.n_ctx, settings.vocab_size
+        self._context, self._n_vocab = model.context, settings.vocab_size
         self._end_ids = tokenizer.end_ids if tokenizer else [-1]
         self._empty_prompt = Encoder(tokenizer).prompt("") if tokenizer else [0]
         self._n_tokens = min(tokenizer.n_vocab, self._n_vocab) if tokenizer else self._n_vocab
-        self._decoder = Decoder(model, self._n_tokens)
-        self._widths = [_SHORTEST * 4**i for i in range(16) if _SHORTEST * 4**i < self._n_ctx] + [self._n_ctx]
+        self._decoder = Decoder(model, self._n_tokens, self._boundaries.restart_positions)
+        self._widths = [_SHORTEST * 4**i for i in range(16) if _SHORTEST * 4**i < self._context] + [
+            self._context
+        ]
 
     def logits(self, ids: tf.Tensor) -> tf.Tensor:
         checks = [
-            tf.debugging.assert_less_equal(tf.shape(ids)[1], self._n_ctx, "ids: longer than the context."),
+            tf.debugging.assert_less_equal(tf.shape(ids)[1], self._context, "ids: longer than the context."),
             tf.debugging.assert_non_negative(ids, "ids: must not be negative."),
             tf.debugging.assert_less(ids, self._n_vocab, "ids: past the vocabulary."),
         ]
@@ -135,7 +138,7 @@ class _Served:
             return (tf.size(new) < count) & ~tf.reduce_any(self._is_end(new))
 
         def room(state: dict) -> tf.Tensor:
-            return self._n_ctx - state["position"][0]
+            return self._context - state["position"][0]
 
         def extend(new: tf.Tensor, state: dict) -> tuple:
             steps = tf.reduce_min([STEPS_PER_CALL, room(state), count - tf.size(new)])
@@ -144,13 +147,13 @@ class _Served:
             return tf.concat([new, drawn[0, :steps]], 0), state
 
         def cache_of(ids: tf.Tensor) -> dict[str, tf.Tensor]:
-            padding = [(0, 0), (0, 0), (0, self._n_ctx - ids.shape[1]), (0, 0)]
-            filled = self._decoder.prefill(_device(), self.weights, {"ids": ids})
+            padding = [(0, 0), (0, 0), (0, self._context - ids.shape[1]), (0, 0)]
+            filled = self._decoder.prefill(_device(), self.weights, {"ids": ids, **self._columns(ids)})
             return {name: tf.pad(x, padding) for name, x in filled.items()}
 
         def start(new: tf.Tensor) -> list[tf.Tensor]:
             text = tf.concat([prompt, new], 0)
-            window = text[-self._n_ctx :]
+            window = text[-self._context :]
             seen = (
                 tf.scatter_nd(text[:, None], tf.ones_like(text), [self._n_vocab])[None, : self._n_tokens] > 0
             )
@@ -160,6 +163,8 @@ class _Served:
                 "keys": keys,
                 "cache": self._at_fixed_width(window, cache_of),
             }
+            if (eos_id := self._boundaries.eos_id) is not None:
+                state |= {"eos_id": tf.constant([eos_id]), "start": self._starts(window)[-1][None]}
             return tf.while_loop(
                 lambda new, state: goes_on(new) & (room(state) > 0),
                 extend,
@@ -172,6 +177,21 @@ class _Served:
     def _is_end(self, ids: tf.Tensor) -> tf.Tensor:
         return tf.reduce_any(tf.equal(ids[:, None], self._end_ids), 1)
 
+    def _columns(self, ids: tf.Tensor) -> dict[str, tf.Tensor]:
+        """`Boundaries.columns_if_any` for one row, as TensorFlow ops."""
+        if self._boundaries.eos_id is None:
+            return {}
+        starts = tf.reshape(self._starts(ids[0]), ids.shape)
+        return {"starts": starts} | ({"origins": starts} if self._boundaries.restart_positions else {})
+
+    def _starts(self, row: tf.Tensor) -> tf.Tensor:
+        places, cls_id = tf.range(tf.size(row)), self._model.settings.mlm_cls_token_id
+        begins = tf.equal(row, self._boundaries.eos_id)
+        if cls_id is not None:  # It belongs to the document that follows it.
+            begins &= tf.not_equal(places, 1) | tf.not_equal(row[0], cls_id)
+        documents = tf.cumsum(tf.cast(begins, tf.int32))
+        return tf.gather(tf.math.unsorted_segment_min(places, documents, tf.size(row) + 1), documents)
+
     def _at_fixed_width(self, row: tf.Tensor, function: Callable[[tf.Tensor], Any]) -> Any:
         def padded_to(width: int) -> Any:
             return function(tf.reshape(tf.pad(row, [(0, width - tf.size(row))]), [1, width]))
@@ -182,12 +202,13 @@ class _Served:
     def _forward(self, size: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         model, graph, device = self._model, self._model.graph(), _device()
         dims = [mtf.Dimension("batch", 1), mtf.Dimension("sequence", ids.shape[1])]
-        # To a masked model, the padding after `size` ids is another document, which it does not see.
-        starts = None if model.settings.is_causal else graph.input("starts", dims, tf.int32)
-        tokens = Tokens(graph.input("ids", dims, tf.int32), graph.input("positions", dims, tf.int32), starts)
+        feeds = {"ids": ids, "positions": tf.range(ids.shape[1])[None], **self._columns(ids)}
+        if (
+            not model.settings.is_causal
+        ):  # The padding after `size` ids is another document, which it does not see.
+            feeds["starts"] = tf.where(feeds["positions"] < size, feeds.get("starts", 0), size)
+        tokens = Tokens(**{name: graph.input(name, dims, tf.int32) for name in feeds})
         head, _ = gpt(graph, model.settings, tokens, model.dtype)
-        feeds = {"ids": ids, "positions": tf.range(ids.shape[1])[None]}
-        feeds["starts"] = tf.where(feeds["positions"] < size, 0, size)
         return graph.lower(device, feeds, model.reader(device, self.weights), [ops.logits(head)])[0]
 
 

@@ -9,6 +9,7 @@ from gpt_mesh import ops
 from gpt_mesh.checkpoint import adapters
 from gpt_mesh.checkpoint.source import Source
 from gpt_mesh.config import ModelSettings
+from gpt_mesh.placement.boundaries import Boundaries
 from gpt_mesh.tokenizer import Tokenizer
 
 # (a parameter's name, its shape) -> its whole value
@@ -25,6 +26,8 @@ class Exported:
     tuning: ops.Tuning = ops.Tuning()
     origins: tuple[str, ...] = ()  # The models that its frozen weights may have come from, nearest first.
     source: Source | None = None  # What `read` reads, if that is a stored model.
+    context: int | None = None
+    boundaries: Boundaries = Boundaries()
 
     def reading(self, use: Callable[["Exported"], None]) -> None:
         """Like `Source.reading`: all weights come from one checkpoint, even while its run prunes."""

@@ -115,9 +115,9 @@ def ngram_embeddings(scope: Scope) -> list[mtf.Tensor]:
 def positions_in_text(scope: Scope) -> mtf.Tensor:
     """A packed example has the positions that it has alone."""
     tokens = scope.tokens
-    if tokens.is_packed and tokens.starts is not None:
-        return kernel(tf.subtract, tokens.positions, tokens.starts)
-    return tokens.positions
+    if tokens.origins is None:
+        return tokens.positions
+    return kernel(tf.subtract, tokens.positions, tokens.origins)
 
 
 def learned_positions(scope: Scope) -> mtf.Tensor:

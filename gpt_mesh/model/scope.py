@@ -35,10 +35,6 @@ class Tokens:
     sequence_ids: mtf.Tensor | None = None  # [batch]: each sequence's place in the step's whole batch.
     rng_key: mtf.Tensor | None = None  # The step's random key. Without it there is no dropout.
 
-    @property
-    def is_packed(self) -> bool:
-        return self.origins is not None
-
 
 class Cache(Protocol):
     """The keys and values of earlier tokens, for sampling."""

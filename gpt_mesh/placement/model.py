@@ -33,13 +33,16 @@ class PlacedModel:
         precision: str,
         parameters: Mapping[str, ops.Parameter] | None = None,
         served_from: tf.DType | None = None,
+        context: int | None = None,
     ) -> None:
         """The weights must then be restored or initialized. Pass `parameters` if a graph has been built already.
 
         `served_from` is the type of a stored model that will not train here. Its large matrices are then held as the
         forward pass reads them, so that it needs no second copy.
+        `context` is the longest text that it samples or scores.
         """
         self.settings, self.mesh, self.storage, self.dtype = settings, mesh, storage, tf.as_dtype(precision)
+        self.context = context or settings.n_ctx
         self._served = (
             Served()
             if served_from is None
@@ -85,6 +88,11 @@ class PlacedModel:
         return layout.without(
             *(name for name in ("sequence", "memory_length") if length % layout.parts(name))
         )
+
+    def padded_length(self, length: int) -> int:
+        """Rounds up to a power of two, or to `n_ctx` or the context, since each length is another program to trace."""
+        limits = (limit for limit in (self.settings.n_ctx, self.context) if limit >= length)
+        return min(min(limits, default=self.context), max(64, 1 << (length - 1).bit_length()))
 
     def shard_batch(self, batch: Mapping[str, np.ndarray], rows: int) -> list[dict[str, np.ndarray]]:
         """Each local device's `rows` of a batch, padded with zeros."""
@@ -157,11 +165,6 @@ def pad_rows(rows: np.ndarray, count: int) -> np.ndarray:
         if len(rows) == count
         else np.concatenate([rows, np.zeros((count - len(rows), *rows.shape[1:]), rows.dtype)])
     )
-
-
-def padded_length(length: int, n_ctx: int) -> int:
-    """Rounds up to a power of two, or to the context, since each length is another program to trace."""
-    return min(n_ctx, max(64, 1 << (length - 1).bit_length()))
 
 
 def document_starts(ids: np.ndarray, eos_id: int | None, firsts: np.ndarray | None = None) -> np.ndarray:

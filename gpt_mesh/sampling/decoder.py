@@ -49,7 +49,7 @@ class Decoder:
         starts another.
         """
         rows, cached = inputs["state"]["token"].shape[0], inputs["state"]["cache"].values()
-        length = min((x.shape[-2] for x in cached), default=self.model.settings.n_ctx)
+        length = min((x.shape[-2] for x in cached), default=self.model.context)
         masks = "start" in inputs["state"]
         graph, tokens = self._graph(device, (rows, 1), masks, self.restart_positions)
         cache = FedCache(tokens.positions, length)

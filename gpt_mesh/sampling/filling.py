@@ -35,7 +35,7 @@ class Filler:
 
     def __init__(self, model: PlacedModel, logits_at: LogitsAt, prompts: Prompts, batch_size: int) -> None:
         self._settings, self._logits_at, self._batch_size = model.settings, logits_at, batch_size
-        self._prompts, self._tokenizer = prompts, prompts.tokenizer
+        self._prompts, self._tokenizer, self._context = prompts, prompts.tokenizer, model.context
         self._host = host_of(next(iter(model.weights.values())).slices[model.mesh.local[0]])
         self._n_tokens = min(self._tokenizer.n_vocab, model.settings.vocab_size)
         self._cls = [id_ for id_ in [model.settings.mlm_cls_token_id] if id_ is not None]
@@ -102,9 +102,9 @@ class Filler:
                 f"The prompt {prompt!r:.60} has no mask, and this model only fills masks (mlm_training). "
                 f"Write {mask} for each token that it should find."
             )
-        if len(ids) > settings.n_ctx:
+        if len(ids) > self._context:
             raise InputError(
-                f"The prompt has {len(ids):,} tokens, and n_ctx is {settings.n_ctx:,}. Shorten it."
+                f"The prompt has {len(ids):,} tokens, and the context {self._context:,}. Shorten it."
             )
         return prompt, ids
 
@@ -112,7 +112,7 @@ class Filler:
         mask_id, tokenizer = self._settings.mlm_mask_id, self._tokenizer
         assert mask_id is not None
         if not text:
-            room = self._settings.n_ctx - len(self._cls) - len(self._opening)
+            room = self._context - len(self._cls) - len(self._opening)
             return self._opening + [mask_id] * min(_FROM_NOTHING, room)
         spellings = "|".join(map(re.escape, [MASK, tokenizer.special_tokens.get(mask_id, MASK)]))
         # Where a word's token includes the space before it, so does a mask.

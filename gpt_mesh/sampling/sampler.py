@@ -11,7 +11,6 @@ from gpt_mesh.mesh.jit import JitMode
 from gpt_mesh.mesh.programs import Function, Programs
 from gpt_mesh.placement import PlacedModel, packing
 from gpt_mesh.placement.boundaries import Boundaries
-from gpt_mesh.placement.model import padded_length
 from gpt_mesh.placement.packing import Text
 from gpt_mesh.sampling.cache import fill
 from gpt_mesh.sampling.choose import Numbers, key_of
@@ -61,24 +60,22 @@ class Sampler:
         return [sample.result() for sample in samples]
 
     def _encoded(self, prompt: Prompt) -> Encoded:
-        encoded, settings = self._prompts.of(prompt), self._model.settings
-        if len(ids := encoded.ids) > settings.n_ctx:
-            note(
-                f"The prompt has {len(ids):,} tokens and the context {settings.n_ctx:,}, so only its end is used."
-            )
+        encoded, context = self._prompts.of(prompt), self._model.context
+        if len(ids := encoded.ids) > context:
+            note(f"The prompt has {len(ids):,} tokens and the context {context:,}, so only its end is used.")
         return encoded
 
     def _draw(
         self, batch: list[Sample], options: SamplingOptions, rows: int, steps_per_call: int
     ) -> Iterator[np.ndarray]:
         """Yields tokens [rows, steps] until the samples, to which the caller appends them, have all ended."""
-        n_ctx, numbers = self._model.settings.n_ctx, np.array(Numbers.of(options), np.float32)
+        context, numbers = self._model.context, np.array(Numbers.of(options), np.float32)
         longest = max(len(sample.prompt.ids) for sample in batch) + options.max_new_tokens - 1
-        length = min(n_ctx, max(64, self._rounded_up(longest)))
+        length = min(context, max(64, self._rounded_up(longest)))
         states: list[dict[str, Any]] = []
         while active := [sample for sample in batch if sample.remaining]:
             # A text that outgrows the context is read afresh for each token, since all its positions move.
-            room = n_ctx + 1 - max(len(sample.all_ids) for sample in active)
+            room = context + 1 - max(len(sample.all_ids) for sample in active)
             if not states or room <= 0:
                 states.clear()
                 states += self._first_states(batch, rows, length)
@@ -96,7 +93,7 @@ class Sampler:
 
     def _first_states(self, batch: list[Sample], rows: int, length: int) -> list[dict[str, Any]]:
         """What `Decoder.extend` starts from, on each local device."""
-        windows = [sample.all_ids[-self._model.settings.n_ctx :] for sample in batch]
+        windows = [sample.all_ids[-self._model.context :] for sample in batch]
         seen = np.zeros((len(batch), self._decoder.n_tokens), bool)
         for row, sample in enumerate(batch):
             seen[row, [id_ for id_ in sample.all_ids if id_ < seen.shape[1]]] = True
@@ -123,11 +120,11 @@ class Sampler:
 
     def _caches(self, texts: list[Text], rows: int, length: int) -> list[dict]:
         """Each local device reads the texts of its rows. They are packed, and equal ones are read once."""
-        model, layout, n_ctx = self._model, self._model.mesh.layout, self._model.settings.n_ctx
+        model, layout = self._model, self._model.mesh.layout
         shares = [texts[part * rows : (part + 1) * rows] for part in range(layout.parts("batch"))]
         distinct = [[text for text in dict.fromkeys(share) if text.ids] for share in shares]
-        width = padded_length(
-            max(packing.ROW_TOKENS * self._on_cpu, *(len(text.ids) for text in texts)), n_ctx
+        width = model.padded_length(
+            max(packing.ROW_TOKENS * self._on_cpu, *(len(text.ids) for text in texts))
         )
         packs = [packing.pack([len(text.ids) for text in share], width) for share in distinct]
         # A CPU takes a few rows at a time, which needs less memory and fewer shapes. An accelerator takes all.
@@ -136,7 +133,9 @@ class Sampler:
         for first in range(0, max(1, *map(len, packs)), count):
             taken = [pack[first : first + count] for pack in packs]
             used = max(map(packing.used, itertools.chain(*taken)), default=1)
-            width = _SHORT_PROMPT if used <= _SHORT_PROMPT and n_ctx > 64 else padded_length(used, n_ctx)
+            width = (
+                _SHORT_PROMPT if used <= _SHORT_PROMPT and model.context > 64 else model.padded_length(used)
+            )
             parts = [layout.index(number, model.storage.batch_axes) for number in model.mesh.local]
             feeds = [packing.feeds_of(taken[part], distinct[part], (count, width)) for part in parts]
             inputs = [

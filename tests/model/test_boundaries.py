@@ -28,14 +28,11 @@ EOS, MASK, CLS = 256, 3, 4
 LONG = pytest.mark.long
 MASKED = {"mlm_training": True, "mlm_mask_id": MASK, "mlm_cls_token_id": CLS}
 SPLIT_SEQUENCE = {"device_count": 4, "mesh_shape": "x:2,y:2", "layout": "batch:x,sequence:y"}
-PENDING = pytest.mark.xfail(reason="`positions_in_text` does not count from `origins` yet", strict=True)
 RULES = [
-    pytest.param(TWO_BY_TWO, id="positions_go_on", marks=PENDING),
+    pytest.param(TWO_BY_TWO, id="positions_go_on"),
     pytest.param({"restart_positions": True}, id="positions_restart"),
     pytest.param({"restart_positions": True, **SPLIT_SEQUENCE}, id="split_sequence", marks=LONG),
-    pytest.param(
-        {"ngram_embeddings": [31], "tokens_per_mb_per_replica": 32}, id="ngrams", marks=[LONG, PENDING]
-    ),
+    pytest.param({"ngram_embeddings": [31], "tokens_per_mb_per_replica": 32}, id="ngrams", marks=LONG),
     pytest.param({"restart_positions": True, "axial_pos_emb": [4, 4]}, id="axial", marks=LONG),
     pytest.param({"restart_positions": True, "attention_types": ["linear"]}, id="linear", marks=LONG),
     pytest.param({"restart_positions": True, "architecture": "llama"}, id="rotary", marks=LONG),
@@ -123,6 +120,22 @@ def test_a_sample_sees_only_its_own_document_but_all_of_a_conversation(settings)
     assert expected[0] != expected[1] and [result["ids"] for result in results] == expected
 
 
+@pytest.mark.parametrize("restart", [False, pytest.param(True, marks=LONG)])
+def test_a_saved_model_masks_documents_too(restart):
+    estimator = perturbed(
+        Estimator(small(mask_documents=True, restart_positions=restart, n_layer=1)), std=0.3
+    )
+    estimator.export("out", format="saved_model")
+    saved, reference = tf.saved_model.load("out"), Reference(estimator.config, weights_of(estimator))
+    rows = with_ends(random_ids(3, 16))
+    expected = np.stack([logits_of(reference, ids) for ids in rows])
+    assert relative_error(saved.logits(rows).numpy(), expected) < 1e-5
+    prompts = [[1, 2, 3, EOS, 4, 5], [6, 7, 8, 9, 10, EOS]]
+    drawn = saved.generate(prompts, max_new_tokens=14, temperature=0.0)["ids"].numpy()
+    ours = estimator.predict(prompts, max_new_tokens=14, temperature=0)
+    assert [row[row >= 0].tolist() for row in drawn] == [result["ids"] for result in ours]
+
+
 @pytest.mark.parametrize("restart", [pytest.param(False, marks=LONG), True])
 def test_a_masked_model_is_scored_and_fills_masks_within_documents(restart):
     config = small(
@@ -141,6 +154,10 @@ def test_a_masked_model_is_scored_and_fills_masks_within_documents(restart):
 
     ids = np.pad(rows[:, :15], [(0, 0), (1, 0)], constant_values=CLS)
     assert relative_error(estimator.logits(ids), logits(ids).numpy()) < 1e-5
+    estimator.export("out", format="saved_model")
+    assert (
+        relative_error(tf.saved_model.load("out").logits(np.int32(ids)).numpy(), logits(ids).numpy()) < 1e-5
+    )
     # Every token is chosen, and shown as it is.
     expected = F.cross_entropy(logits(ids)[:, 1:].transpose(1, 2), torch.tensor(ids[:, 1:]).long()).item()
     assert estimator.evaluate(lambda _: tf.data.Dataset.from_tensor_slices(rows))["loss"] == pytest.approx(

@@ -41,7 +41,7 @@ class Outputs(Observer):
 
     def predict(self) -> None:
         config, settings = self._config, self._config.predicting
-        room = config.model.n_ctx - max(1, len(self._inputs.tokenizer.encode(self._prompt)))
+        room = config.context - max(1, len(self._inputs.tokenizer.encode(self._prompt)))
         most = settings.predict_max_steps
         if config.model.mlm_training and most is not None:
             note("predict_max_steps: no effect with mlm_training, whose samples fill the prompt's masks.")
