@@ -29,6 +29,7 @@ from gpt_mesh.placement import PlacedModel, Storage
 from gpt_mesh.placement.boundaries import Boundaries
 from gpt_mesh.planning.machine import Machine
 from gpt_mesh.planning.plan import Plan, choose_storage, refit_note
+from gpt_mesh.planning.precision import Stored
 from gpt_mesh.restoring import fill, restore
 from gpt_mesh.sampling.filling import Filler
 from gpt_mesh.sampling.options import SamplingOptions
@@ -47,15 +48,16 @@ class Session:
         self.slots: State = {}  # The optimizer's state, once training has started.
         self.evaluations: dict[str, dict[str, Any]] = {}  # The latest result of each task.
         self._model: PlacedModel | None = None
+        self._widened: Config | None = None  # The config, once `precision=auto` has become float32.
 
     @property
     def config(self) -> Config:
-        return self.inputs.config
+        return self._widened or self.inputs.config
 
     @property
     def machine(self) -> Machine:
-        self._machine = self._machine or Machine(self.config)
-        return self._machine
+        """With the precision in which the model would train."""
+        return self._machine or self._fitted_machine(self.inputs.resumes)
 
     @property
     def reads_from_files(self) -> bool:
@@ -78,7 +80,8 @@ class Session:
     @property
     def model(self) -> PlacedModel:
         if self._model is None:
-            storage = choose_storage(self.config, self.machine.hardware)
+            hardware = self._fitted_machine(resumes=False).hardware
+            storage = choose_storage(self.config, hardware)
             with plain_errors():
                 model = self._place(storage, served_from=_dtype_of(self.inputs.source))
                 fill(model, {}, self.inputs)
@@ -172,6 +175,15 @@ class Session:
     @property
     def _tokens_at_once(self) -> int:
         return self.config.mesh.tokens_per_mb_per_replica or 4096
+
+    def _fitted_machine(self, resumes: bool) -> Machine:
+        inputs, machine = self.inputs, self._machine or Machine(self.config)
+        with plain_errors():
+            if inputs.source and machine.fit(Stored(inputs.source, lambda: inputs.likely_tokenizer, resumes)):
+                # As a default, which a checkpoint tells from a precision that the user gave.
+                self._widened = inputs.config.replace(precision=None).with_defaults(precision="float32")
+        self._machine = machine
+        return machine
 
     def _loss_scorer(self) -> Scorer | ObjectiveScorer:
         model = self.config.model

@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import pytest
+from children import DEADLINE_SECONDS, reaped, usual_signals
 
 _HOLDER = """
 import fcntl, socket, struct, sys
@@ -26,16 +27,21 @@ main()
 
 
 class Network:
-    def __init__(self, holder):
+    def __init__(self, holder, children):
+        self._children = children
         self.prefix = ["nsenter", f"--target={holder.pid}", "--user", "--preserve-credentials", "--net"]
 
     def start(self, command, **environment):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen([*self.prefix, *map(str, command)], env=os.environ | environment, **pipes)
+        with usual_signals():
+            process = subprocess.Popen(
+                [*self.prefix, *map(str, command)], env=os.environ | environment, **pipes
+            )
+        return self._children.enter_context(reaped(process))
 
     def listening(self):
         """Each open port, after the interface that it is tied to, if any."""
-        table = subprocess.check_output([*self.prefix, "ss", "-ltnH"], text=True)
+        table = subprocess.check_output([*self.prefix, "ss", "-ltnH"], text=True, timeout=DEADLINE_SECONDS)
         return sorted(re.search(r"(%\w+)?:\d+$", line.split()[3])[0] for line in table.splitlines())
 
     def start_two(self, *arguments):
@@ -47,16 +53,19 @@ class Network:
 
 @contextlib.contextmanager
 def private_network():
+    """No process that is started in it outlives it."""
     if not all(map(shutil.which, ("unshare", "nsenter", "ss"))):
         pytest.skip("needs Linux's network namespaces, util-linux and iproute2")
     command = ["unshare", "--map-root-user", "--net", sys.executable, "-c", _HOLDER]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+    with contextlib.ExitStack() as children:
+        holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        children.enter_context(reaped(holder, 6 * DEADLINE_SECONDS))
         if not holder.stdout.readline():
             pytest.skip("may not create a network namespace")
-        yield Network(holder)
+        yield Network(holder, children)
 
 
-def finish(processes, status=0, seconds=600):
+def finish(processes, status=0, seconds=DEADLINE_SECONDS):
     """Waits for all, and returns each one's stdout and stderr."""
     try:
         outputs = [process.communicate(timeout=seconds) for process in processes]

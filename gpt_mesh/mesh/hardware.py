@@ -89,10 +89,8 @@ def host_cpu() -> Devices:
     return Devices("CPU", {0: name}, 1, _cpu_jit_mode())
 
 
-def choose_precision(precision: str, kind: str) -> str:
-    """Resolves `auto` to the fastest type that the hardware has natively."""
-    if precision != "auto":
-        return precision
+def fastest_precision(kind: str) -> str:
+    """Of the types that these devices have natively."""
     if kind == "GPU":
         capability = compute_capability(kind) or (0, 0)
         return "bfloat16" if capability >= (8, 0) else "float16" if capability >= (7, 0) else "float32"

@@ -5,12 +5,14 @@ import os
 import random
 import resource
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+from children import DEADLINE_SECONDS, reaped, usual_signals
 from hosts import finish, private_network
 from support import (
     DROPOUT,
@@ -43,6 +45,12 @@ SHARDED = {
 KILLS = int(os.environ.get("GPT_MESH_KILLS", 2))
 
 
+@pytest.fixture(autouse=True)
+def signals_as_in_a_terminal():
+    with usual_signals():
+        yield
+
+
 def steps_logged(folder):
     log = Path(folder, "metrics.jsonl")
     return log.read_text().count("\n") if log.exists() else 0
@@ -61,7 +69,7 @@ def names_in(folder):
 
 
 def wait_for_a_new_step(folder, running):
-    before, deadline = steps_logged(folder), time.monotonic() + 600
+    before, deadline = steps_logged(folder), time.monotonic() + DEADLINE_SECONDS
     while steps_logged(folder) <= before:
         assert running.poll() is None, running.communicate()
         assert time.monotonic() < deadline
@@ -77,17 +85,16 @@ def test_kills_hang_ups_and_damage_at_random_moments_change_no_bit():
     config = text_config_file("killed", **settings | {"steps_per_eval": 3, "eval_steps": 1})
     faults = [signal.SIGKILL] * KILLS + [signal.SIGHUP, signal.SIGINT] * (KILLS // 2)
     for number in faults[:3] if KILLS == 2 else rng.sample(faults, len(faults)):
-        running = process("train", config)
-        wait_for_a_new_step("killed", running)
-        # The reader goes first, as `tee` or a terminal does.
-        running.stdout.close()
-        running.stderr.close()
-        time.sleep(rng.uniform(0, 0.5))
-        running.send_signal(number)
+        with reaped(process("train", config)) as running:
+            wait_for_a_new_step("killed", running)
+            # The reader goes first, as `tee` or a terminal does.
+            running.stdout.close()
+            running.stderr.close()
+            time.sleep(rng.uniform(0, 0.5))
+            running.send_signal(number)
+            assert running.wait() == (-number if number == signal.SIGKILL else 1)
         if number == signal.SIGKILL:
-            assert running.wait() == -number
             continue
-        assert running.wait() == 1
         last = Path(f"killed/checkpoint-{steps_logged('killed'):08d}")
         assert (last / "checkpoint.json").exists()
         if steps_logged("killed") > 2:
@@ -149,6 +156,20 @@ def test_a_second_ctrl_c_from_python_does_not_wait_for_a_save(monkeypatch):
         assert caught == [signal.SIGINT]
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        test_a_second_ctrl_c_from_python_does_not_wait_for_a_save,
+        pytest.param(test_kills_hang_ups_and_damage_at_random_moments_change_no_bit, marks=pytest.mark.long),
+    ],
+)
+def test_these_tests_pass_in_a_background_job_that_ignores_hang_ups_and_ctrl_c(test):
+    pytest_command = [sys.executable, "-m", "pytest", f"{__file__}::{test.__name__}", "--basetemp=inner"]
+    ignoring = ["sh", "-c", 'trap "" HUP INT; exec "$@"', "sh"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    finish([subprocess.Popen([*ignoring, *pytest_command, "-p", "no:cacheprovider"], **pipes)])
 
 
 def poison(monkeypatch, steps):
