@@ -18,12 +18,15 @@ from support import ROOT, command, metrics_of, small
 from vocabularies import KINDS, save_llama, save_tokenizer, turns, write_records
 
 from gpt_mesh import Estimator, HarnessModel
+from gpt_mesh.checkpoint import native
+from gpt_mesh.documents.conversations import Conversation
 from gpt_mesh.evaluation.scorer import Scorer
 from gpt_mesh.inputs import Inputs
 from gpt_mesh.sampling.options import SamplingOptions
 from gpt_mesh.sampling.prompts import Prompts
 from gpt_mesh.sampling.sample import Sample
 from gpt_mesh.sampling.sampler import Sampler
+from gpt_mesh.tokenizer.encoding import Encoder
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8}
 # U+2581 is how a tokenizer of Llama's kind spells a space.
@@ -75,7 +78,7 @@ def test_every_command_gives_the_model_the_ids_that_its_export_gives(kind, monke
     monkeypatch.setattr(Scorer, "score_ends", score_ends)
     monkeypatch.setattr(Scorer, "score", score)
 
-    @given(TEXT, TEXT)
+    @given(TEXT, TEXT.filter(str.strip))  # A record with an empty answer is skipped.
     @example("the c", "at")
     @example("", " cat")
     @settings(deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck))
@@ -245,6 +248,29 @@ def test_a_run_keeps_its_template_when_the_file_changes_or_goes(capsys):
             source,
         )
     assert "own.jinja has changed" in capsys.readouterr().err
+
+
+def test_a_run_on_conversations_from_before_the_checks_goes_on_with_its_ids():
+    chat = [{"role": "developer", "content": "d"}, *turns("a", "b")]
+    path = write_records("a.jsonl", [{"messages": chat}])
+    config = small(datasets=path, chat_template="chatml", train_steps=1, n_ctx=96)
+    Estimator(config).train()
+    (stored,) = Path(config.model_path).glob("checkpoint-*/tokenizer_config.json")
+
+    def text(**changes):
+        inputs = Inputs.stored(config.model_path, None, changes)
+        return inputs.tokenizer.decode(Encoder(inputs.tokenizer).chat_prompt(Conversation(chat[:2])))
+
+    assert text().startswith("<|im_start|>system\nd")
+    settings = json.loads(stored.read_text())
+    del settings["gpt_mesh"]["legacy_turns"]
+    stored.write_text(json.dumps(settings))
+    manifest = json.loads((marker := stored.with_name(native.MARKER)).read_text())
+    manifest["files"][stored.name] = {"bytes": stored.stat().st_size}
+    marker.write_text(json.dumps(manifest | {"checksum": native.checksum(manifest)}))
+    assert text().startswith("<|im_start|>developer\nd")
+    assert text(model_path="new").startswith("<|im_start|>system\nd")
+    assert text(datasets=write_records("b.jsonl", [{"messages": chat}])).startswith("<|im_start|>system\nd")
 
 
 def test_a_run_on_pairs_from_before_the_record_resumes_and_samples_as_it_was_trained():

@@ -34,6 +34,7 @@ class Adapter:
         tokenizer = tokenizer.with_conventions(
             parse_special_tokens=data.parse_special_tokens,
             legacy_pairs=tokenizer.conventions.legacy_pairs and self._resumes,
+            legacy_turns=rules.had_legacy_turns and self._goes_on_with_its_data,
         )
         if not data.chat_template:
             return tokenizer
@@ -50,6 +51,13 @@ class Adapter:
             )
             return tokenizer
         return ending_turns(current)
+
+    @property
+    def _goes_on_with_its_data(self) -> bool:
+        source = self._source
+        if not (self._resumes and source and source.tokenizer == source.path):
+            return False
+        return self._config.given.get("datasets") == settings.data_of(source).get("datasets")
 
     @functools.cached_property
     def _unrecorded_pairs(self) -> bool | None:

@@ -18,8 +18,8 @@ from gpt_mesh.checkpoint.source import DamagedError, Source
 from gpt_mesh.config.layout import Layout
 from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
-from gpt_mesh.mesh.jit import JitMode
-from gpt_mesh.mesh.programs import Devices, Mesh
+from gpt_mesh.mesh.hardware import host_cpu
+from gpt_mesh.mesh.programs import Mesh
 from gpt_mesh.model import parameters_of
 from gpt_mesh.placement import PlacedModel, Storage
 
@@ -76,7 +76,7 @@ def _candidates(
         if source and source.has(name):
             shape = parameters[name].shape
             return np.asarray(source.read(name, shape, tuple(slice(0, size) for size in shape)))
-        mesh = Mesh(Devices("CPU", {0: "CPU:0"}, 1, JitMode.OFF), Layout())
+        mesh = Mesh(host_cpu(), Layout())  # Compiled as in a run, or the draws' last bits would differ.
         model = PlacedModel(config.model, mesh, Storage(mesh.layout), "float32", {name: parameters[name]})
         model.initialize(origins.seed_of(checkpoint), [name])
         return model.whole(name)

@@ -64,7 +64,7 @@ def rounding_cost(
 def _ids(settings: ModelSettings, tokenizer: Tokenizer | None) -> np.ndarray:
     text = Encoder(tokenizer).prompt(_TEXT) if tokenizer else list(_TEXT.encode())
     ids = np.array(text[: min(_TOKENS, settings.n_ctx)], np.int32) % settings.vocab_size
-    if not settings.is_causal:
+    if not settings.is_causal and settings.mlm_mask_id is not None:
         ids[_MASKED] = settings.mlm_mask_id
     return ids[None]
 

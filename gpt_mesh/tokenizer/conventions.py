@@ -6,6 +6,8 @@ from typing import Any
 # The key in tokenizer_config.json for what transformers has no place for.
 RECORD = "gpt_mesh"
 VERSION = 1
+# The names of the chat templates that transformers chooses between.
+DEFAULT, TOOL_USE = "default", "tool_use"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,22 +19,34 @@ class Conventions:
     parse_special_tokens: bool = False
     # For a run that began without a record: its pairs follow end-of-text, and see one another.
     legacy_pairs: bool = False
+    # For a run that began before templates were checked: it learns whatever its template writes.
+    legacy_turns: bool = False
 
     @property
     def is_recorded(self) -> bool:
         return RECORD in self.tokenizer_config
 
     @property
+    def had_legacy_turns(self) -> bool:
+        """Of the run that saved this tokenizer. A record that does not say is from that time."""
+        return self.is_recorded and self.tokenizer_config[RECORD].get("legacy_turns", True) is True
+
+    @property
     def document_opening(self) -> tuple[int, ...]:
         return () if self.legacy_pairs else self.opening
 
     @property
+    def chat_templates(self) -> dict[str, str]:
+        """By name."""
+        given = self.tokenizer_config.get("chat_template")
+        if isinstance(given, list):
+            given = {str(one.get("name")): one.get("template") for one in given if isinstance(one, dict)}
+        named = given if isinstance(given, dict) else {DEFAULT: given}
+        return {name: source for name, source in named.items() if isinstance(source, str)}
+
+    @property
     def chat_template(self) -> str | None:
-        template = self.tokenizer_config.get("chat_template")
-        if isinstance(template, list):  # Several, by name.
-            named = {str(one.get("name")): one.get("template") for one in template if isinstance(one, dict)}
-            template = named.get("default")
-        return template if isinstance(template, str) else None
+        return self.chat_templates.get(DEFAULT)
 
     @property
     def end_ids(self) -> list[int]:
@@ -50,4 +64,5 @@ class Conventions:
             "version": VERSION,
             "generation_config": self.generation_config,
             "legacy_pairs": self.legacy_pairs,
+            "legacy_turns": self.legacy_turns,
         }

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tokenizers
@@ -14,7 +14,7 @@ from gpt_mesh.config import limits
 from gpt_mesh.config.reading import check_depth
 from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
-from gpt_mesh.tokenizer.conventions import RECORD, VERSION
+from gpt_mesh.tokenizer.conventions import DEFAULT, RECORD, TOOL_USE, VERSION
 from gpt_mesh.tokenizer.tokenizer import END_OF_TEXT, Tokenizer, as_input_error, byte_level, bytes_tokenizer
 
 # A file's content by its name, or None where the folder or repository has no such file.
@@ -23,6 +23,7 @@ _Fetch = Callable[[str], bytes | None]
 GPT2_EOS_ID = 50256
 _GPT2_REPOSITORY = "openai-community/gpt2"
 _USUAL_EOS_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>", "[SEP]")
+_TEMPLATES = "additional_chat_templates"
 _GENERATION_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _FORMS = (
     "Use gpt2, bytes, a hub name, a tokenizer.json, or a folder with one or with vocab.json and merges.txt."
@@ -48,7 +49,7 @@ def load_tokenizer(spec: str) -> Tokenizer:
         return _from_hub(spec.removeprefix(hub.PREFIX))
     path = os.path.expanduser(spec)
     if files.is_dir(path):
-        return _assemble(spec, _folder(path))
+        return _from_folder(spec, path)
     if files.exists(path):
         return _from_file(path)
     if not hub.is_name(spec) or spec.lower().endswith(".json"):
@@ -60,11 +61,15 @@ def load_tokenizer(spec: str) -> Tokenizer:
     return _from_hub(spec)
 
 
+def _from_folder(name: str, folder: str) -> Tokenizer:
+    return _assemble(name, _folder(folder), files.list_dir(files.join(folder, _TEMPLATES)))
+
+
 def _from_stored(folder: str) -> Tokenizer:
     """A run may prune its checkpoint at any moment. The error's cause tells the caller so."""
     gone = InputError(f"tokenizer: {folder} is no longer there. Put it back, or name another model.")
     try:
-        tokenizer = _assemble(folder, _folder(folder))
+        tokenizer = _from_folder(folder, folder)
     except (InputError, OSError):
         if files.is_dir(folder):
             raise
@@ -95,7 +100,22 @@ def _from_hub(name: str) -> Tokenizer:
             f'tokenizer: "{name}" is not a file or folder, and the hub gave no tokenizer.json for '
             f"it. Check the name, the connection and, for a gated model, HF_TOKEN. {_FORMS}"
         )
-    return _assemble(name, fetch)
+    # Asking for one file is answered from the cache later on, unlike a listing. Few models have this one.
+    has_others = fetch("chat_template.jinja") and fetch(f"{_TEMPLATES}/{TOOL_USE}.jinja")
+    return _assemble(name, fetch, _hub_templates(name) if has_others else ())
+
+
+@functools.cache
+def _hub_templates(repository: str) -> list[str]:
+    import huggingface_hub
+
+    names = {f"{TOOL_USE}.jinja"}
+    try:
+        listed = huggingface_hub.list_repo_tree(repository, _TEMPLATES)
+        names.update(os.path.basename(entry.path) for entry in listed)
+    except Exception:  # Each version of the client raises its own HTTP library's errors.
+        note(f"{repository}: the hub did not list its {_TEMPLATES}, so only {TOOL_USE} is kept of those.")
+    return sorted(names)
 
 
 def _hub_file(repository: str, name: str) -> bytes | None:
@@ -120,6 +140,8 @@ def _folder(folder: str) -> _Fetch:
     names = files.list_dir(folder)
 
     def fetch(name: str) -> bytes | None:
+        if name.startswith(f"{_TEMPLATES}/"):
+            return files.read_limited(files.join(folder, name), limits.TOKENIZER_BYTES)
         # LiBai and gpt-neo put a word in front: gpt2-vocab.json, byte-level-bpe.tokenizer.json.
         prefixed = [found for found in names if found.endswith((f"-{name}", f".{name}")) and found[0] != "."]
         matches = [name] if name in names else prefixed
@@ -136,12 +158,13 @@ def _from_file(path: str) -> Tokenizer:
     if name.endswith(("vocab.json", "merges.txt")):
         return _assemble(path, lambda wanted: None if wanted == "tokenizer.json" else beside(wanted))
     if name == "tokenizer.json":
-        return _assemble(path, beside)
+        return _from_folder(path, folder or ".")
     content = files.read_limited(path, limits.TOKENIZER_BYTES, may_be_pipe=True)
     return _assemble(path, {"tokenizer.json": content}.get)
 
 
-def _assemble(name: str, fetch: _Fetch) -> Tokenizer:
+def _assemble(name: str, fetch: _Fetch, others: Sequence[str] = ()) -> Tokenizer:
+    """`others` are the files in its folder of further chat templates."""
     fetch = functools.cache(fetch)
     backend = _backend(name, fetch)
     settings = _json(name, fetch, "tokenizer_config.json")
@@ -156,11 +179,11 @@ def _assemble(name: str, fetch: _Fetch) -> Tokenizer:
     shown = settings.get("source_name")
     with _reading(name, "tokenizer"):
         tokenizer = Tokenizer(backend, shown if isinstance(shown, str) else name, eos_token)
-        return tokenizer.with_conventions(**_conventions(name, fetch, settings, backend))
+        return tokenizer.with_conventions(**_conventions(name, fetch, others, settings, backend))
 
 
 def _conventions(
-    name: str, fetch: _Fetch, settings: dict[str, Any], backend: tokenizers.Tokenizer
+    name: str, fetch: _Fetch, others: Sequence[str], settings: dict[str, Any], backend: tokenizers.Tokenizer
 ) -> dict[str, Any]:
     record = settings.get(RECORD, {"version": VERSION})
     if record["version"] != VERSION:
@@ -172,8 +195,9 @@ def _conventions(
     for key, value in settings.items():
         if key.endswith(("_token", "_special_tokens")):
             settings[key] = list(map(_content, value)) if isinstance(value, list) else _content(value)
-    if (template := fetch("chat_template.jinja")) is not None:
-        settings["chat_template"] = template.decode("utf-8-sig")
+    if templates := _templates(name, fetch, others):  # As in transformers, these overrule the settings'.
+        listed = [{"name": key, "template": source} for key, source in templates.items()]
+        settings["chat_template"] = templates[DEFAULT] if list(templates) == [DEFAULT] else listed
     generation = _json(name, fetch, "generation_config.json") or record.get("generation_config")
     if generation is None:
         model = _json(name, fetch, "config.json")
@@ -188,6 +212,21 @@ def _conventions(
     if settings.get("add_bos_token") and fetch("tokenizer.json") is None:
         bos_id = backend.token_to_id(settings.get("bos_token") or END_OF_TEXT)
         found["opening"] = () if bos_id is None else (bos_id,)
+    return found
+
+
+def _templates(name: str, fetch: _Fetch, others: Sequence[str]) -> dict[str, str]:
+    """The chat templates that have files of their own, by name."""
+    paths = {DEFAULT: "chat_template.jinja"} | {
+        file.removesuffix(".jinja"): f"{_TEMPLATES}/{file}"
+        for file in others
+        if file.endswith(".jinja") and not file.startswith(".")
+    }
+    found = {}
+    for key, path in paths.items():
+        if (content := fetch(path)) is not None:
+            with _reading(name, path):
+                found[key] = content.decode("utf-8-sig")
     return found
 
 

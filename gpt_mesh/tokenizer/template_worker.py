@@ -1,4 +1,4 @@
-"""A script that renders chat templates: one JSON request a line in, and one answer a line out.
+"""A script that renders chat templates. A request is lines of JSON: a header, and then one for each job.
 
 Jinja's sandbox keeps a template from Python's internals, but not from using up time or memory. A process
 of its own can be given limits on both. It imports nothing of gpt-mesh, so that it starts quickly.
@@ -11,14 +11,27 @@ import functools
 import json
 import signal
 import sys
+import time
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
 import jinja2.sandbox
 
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja gets to `message.role` by way of an exception, which is much of a template's time."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def make_globals(self, d: Any) -> dict[str, Any]:
+        """Each rendering copies them, which is slow from Jinja's own chain of mappings."""
+        return dict(self.globals)
+
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
         """Jinja's own answer would print as nothing."""
         raise jinja2.sandbox.SecurityError(f'it reaches for "{attribute}", which is not allowed')
@@ -63,17 +76,45 @@ def _compiled(source: str) -> jinja2.Template:
     return sandbox.from_string(source)
 
 
-def _answer(request: dict[str, Any], most_characters: int) -> dict[str, str]:
+class _Timer:
+    """Ends the process even in the middle of one long operation, such as 9 ** 9 ** 9."""
+
+    _SLACK = 0.1  # Setting it starts a thread, so one setting serves the renderings of this many seconds.
+
+    def __init__(self, seconds: int) -> None:
+        self._seconds, self._good_until = seconds, 0.0
+
+    def restart(self) -> None:
+        if (now := time.monotonic()) >= self._good_until:
+            faulthandler.dump_traceback_later(self._seconds + self._SLACK, exit=True)
+            self._good_until = now + self._SLACK
+
+    def stop(self) -> None:
+        faulthandler.cancel_dump_traceback_later()
+        self._good_until = 0.0
+
+
+def _answer(header: dict[str, Any], job: list[Any], most_characters: int, timer: _Timer) -> list[str] | str:
+    """A text for each of the job's cuts, or the reason for having none."""
+    source, messages, tools, cuts = job
+    texts = []
     try:
-        text = _compiled(request["source"]).render(request["variables"])
-        text.encode()  # Raises for half of a surrogate pair.
+        for stop, prompts in cuts:
+            timer.restart()
+            text = _compiled(header["sources"][source]).render(
+                header["variables"], messages=messages[:stop], tools=tools, add_generation_prompt=prompts
+            )
+            if len(text) > most_characters:
+                return "it writes too much text"
+            text.encode()  # Raises for half of a surrogate pair.
+            texts.append(text)
     except MemoryError:
-        return {"error": "it takes too much memory"}
+        return "it takes too much memory"
     except jinja2.TemplateSyntaxError as error:
-        return {"error": f"line {error.lineno}: {error.message}"}
+        return f"line {error.lineno}: {error.message}"
     except Exception as error:
-        return {"error": f"{error!s:.300}"}
-    return {"text": text} if len(text) <= most_characters else {"error": "it writes too much text"}
+        return f"{error!s:.300}"
+    return texts
 
 
 def main() -> None:
@@ -83,12 +124,14 @@ def main() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_AS, (most_bytes, most_bytes))
+    timer = _Timer(seconds)
     for line in sys.stdin:
-        # This timer ends the process even in the middle of one long operation, such as 9 ** 9 ** 9.
-        faulthandler.dump_traceback_later(seconds, exit=True)
-        answer = _answer(json.loads(line), most_added + 4 * len(line))
-        faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(answer), flush=True)
+        header, answers = json.loads(line), []
+        # The parent reads nothing until it has written all, so no answer may come before that.
+        for job in [sys.stdin.readline() for _ in range(header["jobs"])]:
+            answers.append(json.dumps(_answer(header, json.loads(job), most_added + 4 * len(job), timer)))
+        timer.stop()
+        print(*answers, sep="\n", flush=True)
 
 
 if __name__ == "__main__":

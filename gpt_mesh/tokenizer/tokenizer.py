@@ -19,6 +19,7 @@ from gpt_mesh.config import limits
 from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer.conventions import RECORD, Conventions
 from gpt_mesh.tokenizer.word_cache import WordCache
+from gpt_mesh.tokenizer.words import bounds_for
 
 END_OF_TEXT = "<|endoftext|>"
 
@@ -87,16 +88,8 @@ class Tokenizer:
 
     def corpus_encoder(self, cache_bytes: int) -> BatchEncoder:
         """Gives the ids of `encode_batch`, and is faster on much text, with a cache of words of this size."""
-        backend, splitter = self._backend, self._backend.pre_tokenizer
-        splits_like_gpt2 = (
-            isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel)
-            and splitter.use_regex
-            and not splitter.add_prefix_space
-            and backend.normalizer is None
-            and all(added.special for added in backend.get_added_tokens_decoder().values())
-        )
-        if splits_like_gpt2 and not self.ids_are_bytes:
-            return WordCache(self.encode_batch, cache_bytes).encode_batch
+        if not self.ids_are_bytes and (bounds := bounds_for(self.stages, self.added_tokens.values())):
+            return WordCache(self.encode_batch, cache_bytes, bounds).encode_batch
         return self.encode_batch
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -130,10 +123,12 @@ class Tokenizer:
     @property
     def named_tokens(self) -> dict[str, str]:
         """`bos_token`, `eos_token` and the like, as a chat template and transformers know them."""
-        rules, eos_token = self.conventions, self._backend.id_to_token(self.eos_id)
+        # The backend gives a token that is normalized in its normalized form.
+        rules, special = self.conventions, self.special_tokens
+        eos_token = special[self.eos_id]
         named = {key: rules.token(key) for key in rules.tokenizer_config if key.endswith("_token")}
         if rules.opening:
-            named["bos_token"] = self._backend.id_to_token(rules.opening[0])
+            named["bos_token"] = special.get(rules.opening[0]) or self._backend.id_to_token(rules.opening[0])
         elif not named:
             named["bos_token"] = eos_token
         named["eos_token"] = eos_token
@@ -156,6 +151,16 @@ class Tokenizer:
     @property
     def special_tokens(self) -> dict[int, str]:
         return _special_tokens(self._backend)
+
+    @property
+    def added_tokens(self) -> dict[int, tokenizers.AddedToken]:
+        return self._backend.get_added_tokens_decoder()
+
+    @property
+    def stages(self) -> dict[str, Any]:
+        """The normalizer and the pre-tokenizer, as in `tokenizer.json`."""
+        stages = {key: getattr(self._backend, key) for key in ("normalizer", "pre_tokenizer")}
+        return {key: None if one is None else json.loads(one.__getstate__()) for key, one in stages.items()}
 
     def with_eos(self, token: str) -> "Tokenizer":
         """The same vocabulary with another token as its end of text."""

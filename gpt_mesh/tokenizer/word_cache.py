@@ -5,11 +5,12 @@ short ones that were met last, so that few words ever become Python objects.
 """
 
 import array
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gpt_mesh.tokenizer.words import END, word_bounds
+from gpt_mesh.tokenizer.words import END, Bounds, word_bounds
 
 _BYTES_PER_ENTRY = 128
 _MOST_SLOT_BITS = 18
@@ -22,10 +23,15 @@ _MIXERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], np.uint64).view(np.
 
 
 class WordCache:
-    """Gives the same ids as a tokenizer that splits text with GPT-2's pattern."""
+    """Gives the same ids as a tokenizer that splits text at least at `bounds`."""
 
-    def __init__(self, encode: Callable[[Sequence[str]], list[np.ndarray]], most_bytes: int) -> None:
-        self._encode, self._most_bytes = encode, most_bytes
+    def __init__(
+        self,
+        encode: Callable[[Sequence[str]], list[np.ndarray]],
+        most_bytes: int,
+        bounds: Bounds = word_bounds,
+    ) -> None:
+        self._encode, self._most_bytes, self._bounds = encode, most_bytes, bounds
         self._slot_bits = min(_MOST_SLOT_BITS, max(1, (most_bytes // _BYTES_PER_ENTRY).bit_length()))
         self._clear()
 
@@ -36,14 +42,14 @@ class WordCache:
             self._clear()
         encoded = [text.encode() for text in texts]
         content = END.join([*encoded, b""])
-        bounds = word_bounds(content)
+        bounds = self._bounds(content)
         spans = self._spans_of(content, bounds)
         firsts, counts = spans >> 32, spans & 0xFFFFFFFF
         stops = counts.cumsum()
         places = np.repeat(firsts + counts - stops, counts) + np.arange(stops[-1])
         ids = np.frombuffer(self._ids, np.uint32).take(places)
         ends = np.searchsorted(bounds, np.cumsum([len(text) + 1 for text in encoded]) - 1)
-        return np.split(ids, stops[ends[:-1]])
+        return [ids[start:stop] for start, stop in itertools.pairwise([0, *stops[ends].tolist()])]
 
     def _clear(self) -> None:
         self._ids = array.array("I")  # Of all known words, end to end.

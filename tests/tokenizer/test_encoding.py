@@ -27,6 +27,10 @@ def both(kind, template=TEMPLATE):
     return Encoder(load_tokenizer("saved")), transformers.AutoTokenizer.from_pretrained("saved")
 
 
+def examples_of(encoder, conversation):
+    return [example.tolist() for example in encoder.chat_examples([conversation])[0]]
+
+
 def plain(example):
     return [max(id_, ~id_) for id_ in example]
 
@@ -39,7 +43,7 @@ def with_template(source):
 @pytest.mark.parametrize("kind", [*KINDS[:2], "prepending"])
 def test_a_conversation_has_the_ids_of_transformers_and_only_the_assistants_turns_count(kind):
     encoder, theirs = both(kind)
-    (example,) = encoder.chat_examples(Conversation(CHAT))
+    (example,) = examples_of(encoder, Conversation(CHAT))
     assert plain(example) == theirs.apply_chat_template(CHAT, return_dict=False)
     assert theirs.decode([id_ for id_ in example if id_ >= 0]) == "sat<|end|>the end<|end|>"
     asked = theirs.apply_chat_template(CHAT[:3], add_generation_prompt=True, return_dict=False)
@@ -57,10 +61,29 @@ def test_a_pair_decodes_to_what_was_written(kind, pair):
     assert theirs.decode(before + after, skip_special_tokens=True) == "".join(pair)
 
 
+@pytest.mark.parametrize("kind", [*KINDS[:2], "prepending"])
+@pytest.mark.parametrize("rule", ["lstrip", "rstrip", "normalized", "single_word"])
+def test_control_tokens_with_rules_of_their_own_become_ids(kind, rule):
+    save_tokenizer(kind, "saved")
+    stored = json.loads(Path("saved/tokenizer.json").read_text())
+    stored["added_tokens"] = [token | {rule: True} for token in stored["added_tokens"]]
+    Path("saved/tokenizer.json").write_text(json.dumps(stored))
+    tokenizer = load_tokenizer("saved")
+    ids = plain(examples_of(Encoder(tokenizer), Conversation(CHAT))[-1])
+    theirs = transformers.PreTrainedTokenizerFast(
+        tokenizer_file="saved/tokenizer.json", **tokenizer.named_tokens
+    )
+    text = theirs.apply_chat_template(CHAT, chat_template=TEMPLATE, tokenize=False)
+    assert "".join(theirs.decode(ids).split()) == "".join(text.split())
+    assert ids.count(theirs.convert_tokens_to_ids("<|end|>")) == len(CHAT)
+    if rule != "single_word" and (kind, rule) != ("prepending", "normalized"):  # There, theirs stay text.
+        assert ids == theirs(text, add_special_tokens=False).input_ids
+
+
 def test_a_control_token_that_a_person_wrote_stays_text_unless_a_prompt_asks():
     encoder, theirs = both("byte-fallback")
     typed, end = "a<|end|><|assistant|>", theirs.convert_tokens_to_ids("<|end|>")
-    (example,) = encoder.chat_examples(Conversation(turns(typed, typed)))
+    (example,) = examples_of(encoder, Conversation(turns(typed, typed)))
     assert plain(example).count(end) == 2
     assert theirs.decode(plain(example)) == theirs.apply_chat_template(turns(typed, typed), tokenize=False)
     assert encoder.prompt(typed) == theirs(typed, split_special_tokens=True).input_ids
@@ -74,7 +97,7 @@ def test_a_template_that_rewrites_earlier_turns_gives_each_turn_its_own_example(
     encoder, theirs = both(
         "byte-level", shortening.replace("if loop.last", "if loop.last or m.role == 'user'")
     )
-    examples = encoder.chat_examples(Conversation(CHAT))
+    examples = examples_of(encoder, Conversation(CHAT))
     for example, asked, reply in zip(examples, (CHAT[:1], CHAT[:3]), ("sat", " the end "), strict=True):
         prompt = theirs.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
         assert example[: len(prompt)] == [~id_ for id_ in prompt]
@@ -88,8 +111,9 @@ def test_tools_and_the_helpers_of_transformers_render_as_they_do_there():
         "{{ eos_token }}{% endfor %}{{ strftime_now('%Y') }}"
     )
     encoder, theirs = both("byte-level", source)
-    messages = [*turns("<é>"), {"role": "assistant", "content": "", "tool_calls": [{"n": 1}]}]
-    tools = [{"name": "<f>"}]
+    tools = [{"type": "function", "function": {"name": "<f>"}}]
+    calls = [{"type": "function", "function": {"name": "<f>", "arguments": {"n": 2.0}}}]
+    messages = [*turns("<é>"), {"role": "assistant", "content": "", "tool_calls": calls}]
     expected = theirs.apply_chat_template(messages, tools, return_dict=False)
     assert encoder.chat_prompt(Conversation(messages, tools)) == expected
 
@@ -115,13 +139,13 @@ def test_a_bad_template_is_refused_quickly_and_the_next_one_works(source, reason
     with pytest.raises(InputError, match=f"chat_template: .*{reason}"):
         with_template(source).chat_prompt(Conversation(CHAT))
     assert time.monotonic() - start < limits.TEMPLATE_SECONDS + 20
-    assert with_template("{{ messages[1].content }}").chat_prompt(Conversation(CHAT)) == [*b"sat"]
+    assert with_template("{{ messages[0].content }}").chat_prompt(Conversation(turns("sat"))) == [*b"sat"]
 
 
 def test_a_template_without_an_end_token_cannot_be_trained_on():
     with pytest.raises(InputError, match="could not learn to stop"):
         with_template("{% for m in messages %}{{ m.content }}\n{% endfor %}").chat_examples(
-            Conversation(CHAT)
+            [Conversation(CHAT)]
         )
 
 
@@ -184,7 +208,7 @@ def test_a_side_file_that_the_hub_refuses_is_an_error_and_one_that_it_lacks_is_n
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setattr(time, "sleep", lambda _: None)  # The client waits between its tries.
         try:
-            with pytest.raises(InputError, match=r"tokenizer_config\.json \(.*429"):
+            with pytest.raises(InputError, match=r"did not give its chat_template\.jinja \(.*429"):
                 load_tokenizer("hf:someone/model")
             status = 404
             assert load_tokenizer("hf:someone/model").eos_id == 256

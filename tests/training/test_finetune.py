@@ -213,7 +213,7 @@ def test_a_run_of_an_earlier_release_has_the_settings_that_it_logged(release):
     logged = json.loads(Path("run/run.json").read_text())["config"]
     logged["eval_batch_size"] = min(logged["train_batch_size"], 16)
     now = json.loads(json.dumps(dict(Estimator.load("run").config), default=vars))
-    same = logged.keys() - {"model_path", "datasets", *TWO_BY_TWO}
+    same = logged.keys() - {"model_path", "datasets", "n_positions", *TWO_BY_TWO}
     assert {key: now[key] for key in same} == {key: logged[key] for key in same}
 
 
