@@ -143,7 +143,8 @@ def logits_elsewhere(folder, base=None):
     if Path(folder, "saved_model.pb").exists():
         import tensorflow as tf
 
-        found.append(tf.saved_model.load(folder).logits(np.int32(IDS)))
+        model = tf.saved_model.load(folder)
+        found.append(model.logits(np.int32(IDS)))
     return [logits.numpy() for logits in found]
 
 

@@ -15,6 +15,7 @@ from gpt_mesh.documents.inputs import FORMATS
 from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import Tokenizer, load_tokenizer, templates
 from gpt_mesh.tokenizer.encoding import ending_turns
+from gpt_mesh.tokenizer.loading import LocalFolder
 
 _say_once = functools.cache(note)
 
@@ -55,7 +56,7 @@ class Adapter:
     @property
     def _goes_on_with_its_data(self) -> bool:
         source = self._source
-        if not (self._resumes and source and source.tokenizer == source.path):
+        if not (self._resumes and source and isinstance(source.tokenizer, LocalFolder)):
             return False
         return self._config.given.get("datasets") == settings.data_of(source).get("datasets")
 
