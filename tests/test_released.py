@@ -96,3 +96,36 @@ def test_an_earlier_run_whose_data_has_changed_gets_the_split_of_a_new_one(capsy
     inputs = Inputs.stored(run, None, {})
     assert inputs.corpus.fingerprint == Inputs.fresh(inputs.config).corpus.fingerprint
     assert capsys.readouterr().err.count("may have trained on what is held out") == 1
+
+
+# Each began under a default that has since changed, or under all of `finetune`'s.
+DEFAULT_RUNS = [
+    *(("defaults-9f8367f", name) for name in ("records", "texts", "gpt2_small")),
+    ("v3", "finetune"),
+]
+
+
+@pytest.mark.parametrize(("release", "name"), DEFAULT_RUNS)
+def test_a_run_keeps_the_defaults_that_it_began_with(release, name, capsys):
+    run, expected = split_run(release, name)
+    result = Estimator.load(run).evaluate()
+    assert {key: result[key] for key in ("loss", "tokens")} == pytest.approx(expected["held_out"], rel=1e-5)
+    Estimator.load(run).train(max_steps=3)
+    status, _, notes = command(capsys, *expected["command"])
+    assert status == 0 and "changed" not in notes
+    assert_curves(run, expected)
+
+
+def test_a_run_that_masked_documents_among_pairs_keeps_its_positions(capsys):
+    run, expected = split_run("defaults-9f8367f", "masked")
+    assert command(capsys, *expected["command"])[0] == 0
+    # Its held-out losses are not kept, since they were scored with other positions than it trained with.
+    np.testing.assert_allclose(metrics_of(run, "loss"), expected["losses"], rtol=1e-5)
+
+
+def test_a_record_that_was_broken_since_an_earlier_run_began_is_named(capsys):
+    _, expected = split_run("defaults-9f8367f", "records")
+    with open("records.jsonl", "a") as file:
+        file.write('{"messages": [{"role": 5}]}\n')
+    status, _, notes = command(capsys, *expected["command"])
+    assert status == 2 and "records.jsonl, line 29, message 1: the role is 5" in notes

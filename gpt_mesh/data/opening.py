@@ -1,6 +1,7 @@
 """From the config's `datasets` and `eval_datasets` to a `Corpus`."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -62,7 +63,7 @@ def open_corpus(
     stored = Fingerprint.parse(resumed) if resumed and entries else None
     marks = dict(zip((entry.name for entry in entries), (stored and stored.splits) or (), strict=False))
 
-    def corpus_by(rule: type[Split]) -> Corpus:
+    def corpus_by(rule: type[Split], reading: ReadOptions) -> Corpus:
         for name in texts:
             is_trained = any(entry.name == name for entry in entries)
             split = rule(not eval_entries, marks.get(name, ""), only_held_out=not is_trained)
@@ -75,12 +76,13 @@ def open_corpus(
         )
 
     corpus = None
-    # A run of an earlier release keeps its rule for as long as it keeps its data.
+    # A run of an earlier release keeps its rules for as long as it keeps its data.
     if is_earlier := bool(stored and stored.splits is None):
         with contextlib.suppress(InputError):
-            corpus = corpus_by(SplitByPlace)
+            names_columns = any(role != "text" for role, _ in reading.columns)
+            corpus = corpus_by(SplitByPlace, dataclasses.replace(reading, legacy_records=not names_columns))
     if corpus is None or corpus.fingerprint != resumed:
-        corpus = corpus_by(Split)
+        corpus = corpus_by(Split, reading)
         if is_earlier and texts and corpus.has_held_out and not eval_entries:
             note(
                 "The data has changed and is split afresh, so this run may have trained on what is held out."

@@ -39,6 +39,7 @@ class ReadOptions:
     skip_bad: bool = False
     # Each role, such as "prompt", with the column that holds it. The repr is part of a dataset's signature.
     columns: tuple[tuple[str, str], ...] = dataclasses.field(default=(), repr=False)
+    legacy_records: bool = dataclasses.field(default=False, repr=False)  # See legacy_records.py.
 
     @classmethod
     def of(cls, data: DataSettings) -> "ReadOptions":

@@ -36,6 +36,8 @@ class Dialect:
 
     def translate(self, message: Message) -> Message:
         """From transformers' form, in which messages are read."""
+        if self.is_legacy:
+            return message
         if message["role"] == "developer" and not self._has_developer:
             message = message | {"role": "system"}
         if self._has_misplaced_reasoning(message) and (found := _INLINE.match(message["content"])):
@@ -70,17 +72,13 @@ class Dialect:
     def _wants_parts(self) -> bool:
         """Templates of models that also see images may read nothing but a list of parts."""
         asked = QUESTION | {"content": MARK}
-        return (
-            not self.is_legacy and MARK not in self.attempt(asked) and MARK in self.attempt(_in_parts(asked))
-        )
+        return MARK not in self.attempt(asked) and MARK in self.attempt(_in_parts(asked))
 
     @functools.cached_property
     def _has_developer(self) -> bool:
         # Many templates write out any role, though their model has never seen it.
         is_named = re.search("[\"']developer[\"']", self.source) is not None
-        return self.is_legacy or (
-            is_named and MARK in self.attempt({"role": "developer", "content": MARK}, QUESTION)
-        )
+        return is_named and MARK in self.attempt({"role": "developer", "content": MARK}, QUESTION)
 
     @functools.cached_property
     def _reasoning_field(self) -> str | None:
@@ -100,7 +98,7 @@ class Dialect:
     @functools.cached_property
     def _reads_inline(self) -> bool:
         """Whether reasoning that is written in the content is best left there."""
-        if self.is_legacy or self._reasoning_field is None:
+        if self._reasoning_field is None:
             return True
         inline, own = ("".join(self._reasoned(field).split()) for field in ("content", self._reasoning_field))
         return inline == own

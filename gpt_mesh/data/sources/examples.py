@@ -18,6 +18,7 @@ from gpt_mesh.data.prepare.holdout import key_of
 from gpt_mesh.documents.conversations import Conversation, Pair
 from gpt_mesh.documents.examples import read_examples
 from gpt_mesh.documents.inputs import Input
+from gpt_mesh.documents.legacy_records import read_legacy_examples
 from gpt_mesh.documents.reading import BrokenInput, Reading, ReadOptions
 from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import Tokenizer
@@ -29,7 +30,7 @@ _temporary: dict[str, Records] = {}
 
 
 def encoded(name: str, sources: Sequence[Input], tokenizer: Tokenizer, options: ReadOptions) -> Records:
-    path = cache_path("examples", *map(identity, sources), options, options.columns, *encoding_key(tokenizer))
+    path = cache_path("examples", *map(identity, sources), vars(options), *encoding_key(tokenizer))
     write = functools.partial(_encode, name, sources, tokenizer, options)
     if path not in _temporary:
         with contextlib.suppress(OSError):  # Without a cache the next start is slower, and no less right.
@@ -69,12 +70,12 @@ def _store(path: str, write: _Write) -> Records:
 def _encode(
     name: str, sources: Sequence[Input], tokenizer: Tokenizer, options: ReadOptions, file: IO[bytes]
 ) -> None:
-    reading = Reading(options)
+    reading, read = Reading(options), read_legacy_examples if options.legacy_records else read_examples
 
     def records() -> Iterator[Record]:
         found = None
         with ProgressBar("tokenizing", sum(source.size or 0 for source in sources)) as progress:
-            for found in encode_examples(read_examples(sources, reading), tokenizer, reading.tally):
+            for found in encode_examples(read(sources, reading), tokenizer, reading.tally):
                 yield Record(_key(found.record), found.examples, found.is_chat)
                 if reading.bytes_read > progress.n:
                     progress.reach(reading.bytes_read)
