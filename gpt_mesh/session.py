@@ -198,7 +198,7 @@ class Session:
         if message := refit_note(self.config, storage.layout):
             self.say(message)
         config, precision = self.config, self.machine.precision
-        mesh = self.machine.mesh(config, storage.layout)
+        mesh = self.machine.mesh(storage.layout)
         return PlacedModel(config.model, mesh, storage, precision, parameters, served_from, config.context)
 
 

@@ -21,11 +21,8 @@ os.environ.setdefault(
 if "TF_XLA_FLAGS" not in os.environ:  # Otherwise each virtual device compiles each kernel for itself.
     kernels = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, kernels, ignore_errors=True)
-    os.environ["TF_XLA_FLAGS"] = (
-        f"--tf_xla_persistent_cache_directory={kernels} --tf_xla_persistent_cache_device_types=CPU "
-        # Folded constants land on the first CPU, which a GPU's cluster may use, but not another CPU's.
-        "--tf_xla_disable_constant_folding"
-    )
+    os.environ["TF_XLA_FLAGS"] = f"--tf_xla_persistent_cache_directory={kernels}"
+os.environ["JAX_PLATFORMS"] = "cpu"  # Or it would look for a TPU.
 
 
 def pytest_collectstart():
@@ -65,41 +62,21 @@ def compiled_kernels(monkeypatch):
 
 @pytest.fixture
 def as_gpus(monkeypatch):
-    """Once called, runs take the program and the queue of GPUs without cuDNN, on CPU devices."""
-    from tensorflow.python.framework import ops
+    """Once called, runs take `device=xla-cpu`, with the operations of GPUs that have no cuDNN."""
+    from gpt_mesh.mesh import hardware
+    from gpt_mesh.mesh.jit import Gpu
 
-    from gpt_mesh.mesh import hardware, programs
-    from gpt_mesh.mesh.jit import Gpu, JitMode
-    from gpt_mesh.mesh.shim import tf
-
-    def concat_gradient(op, dy):
-        *parts, axis = op.inputs
-        axis = int(tf.get_static_value(axis))
-        return [*tf.split(dy, [x.shape[axis] for x in parts], axis), None]
-
-    def pad_gradient(op, dy):
-        x, padding = op.inputs
-        return tf.slice(dy, tf.get_static_value(padding)[:, 0], x.shape), None
-
-    def find_devices(*arguments):
-        devices = hardware.find_devices(*arguments)
-        jit_mode = JitMode.WHOLE if devices.count == 1 else JitMode.CLUSTERS
-        return dataclasses.replace(devices, jit_mode=jit_mode, gpu=Gpu(devices.names[0], frozenset({7})))
+    def find_devices(settings, folder):
+        devices = hardware.find_devices(dataclasses.replace(settings, device="xla-cpu"), folder)
+        return dataclasses.replace(devices, gpu=Gpu(frozenset({7})))
 
     def start():
         monkeypatch.setattr("gpt_mesh.planning.machine.find_devices", find_devices)
-        monkeypatch.setattr("gpt_mesh.planning.estimate.gpu_of", lambda hardware: Gpu(None, frozenset({7})))
-        monkeypatch.setattr(programs.Mesh, "has_queue", True)
+        monkeypatch.setattr("gpt_mesh.planning.estimate.gpu_of", lambda *_: Gpu(frozenset({7})))
         # So that a small model joins its projections, and has several buckets and chunks.
         monkeypatch.setattr("gpt_mesh.ops.linear.FEW_ROWS", 8)
         monkeypatch.setattr("gpt_mesh.placement.buckets.LEAST_BUCKET_ELEMENTS", 4096)
         monkeypatch.setattr("gpt_mesh.ops.loss._GPU_CHUNK_LOGITS", 8192)
         monkeypatch.setattr("gpt_mesh.ops.loss._GPU_TILE", 8)
-        # For a slice at a computed offset, TensorFlow adds ops on the first CPU. A GPU's cluster may hold those,
-        # but not another CPU's, so these two gradients get constant offsets.
-        for name, gradient in ("ConcatV2", concat_gradient), ("Pad", pad_gradient):
-            monkeypatch.setitem(ops._gradient_registry._registry[name], "type", gradient)
 
-    if not hardware.has_cpu_compiler():
-        pytest.skip("TensorFlow's TPU build has no XLA for CPUs")
     return start

@@ -3,10 +3,11 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from children import DEADLINE_SECONDS, reaped, usual_signals
@@ -39,10 +40,25 @@ class Network:
             )
         return self._children.enter_context(reaped(process))
 
-    def listening(self):
-        """Each open port, after the interface that it is tied to, if any."""
-        table = subprocess.check_output([*self.prefix, "ss", "-ltnH"], text=True, timeout=DEADLINE_SECONDS)
-        return sorted(re.search(r"(%\w+)?:\d+$", line.split()[3])[0] for line in table.splitlines())
+    @contextlib.contextmanager
+    def ports_seen(self):
+        """Yields a set that gains each address that listens, with the interface that it is tied to, if any."""
+        seen, done = set(), threading.Event()
+
+        def watch():
+            while not done.wait(0.2):
+                table = subprocess.check_output(
+                    [*self.prefix, "ss", "-ltnH"], text=True, timeout=DEADLINE_SECONDS
+                )
+                seen.update(line.split()[3] for line in table.splitlines())
+
+        with ThreadPoolExecutor(1) as pool:
+            watching = pool.submit(watch)
+            try:
+                yield seen
+            finally:
+                done.set()
+                watching.result()
 
     def start_two(self, *arguments):
         """The command line, as two hosts of TF_CONFIG."""

@@ -35,6 +35,7 @@ SMALL = {
     "lr": 0.01,
     "weight_decay": 0.1,
 }
+XLA = {"device": "xla-cpu"}
 DROPOUT = {"embed_dropout": 0.1, "attn_dropout": 0.1, "res_dropout": 0.1}
 TWO_BY_TWO = {
     "device_count": 4,

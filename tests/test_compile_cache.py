@@ -4,44 +4,39 @@ import sys
 from pathlib import Path
 
 import pytest
-from mesh.test_accelerator_forms import needs_xla
-from support import text_config_file
+from support import XLA, text_config_file
 
-from gpt_mesh import compile_cache, environment
-
-# The command line, with the program that GPUs run.
-AS_GPUS = """
-import dataclasses
-from gpt_mesh import runtime
-runtime.own_process()
-from gpt_mesh.cli.main import main
-from gpt_mesh.mesh import hardware
-from gpt_mesh.mesh import jit
-from gpt_mesh.planning import machine
-
-def find_devices(*arguments):
-    devices = hardware.find_devices(*arguments)
-    return dataclasses.replace(devices, jit_mode=jit.JitMode.WHOLE if devices.count == 1 else jit.JitMode.CLUSTERS)
-
-machine.find_devices = find_devices
-main()
-"""
+from gpt_mesh import compile_cache
 
 
-@needs_xla
 @pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.long)])
-def test_a_resumed_run_compiles_nothing(monkeypatch, devices):
-    monkeypatch.setenv("TF_XLA_FLAGS", "--tf_xla_disable_constant_folding")
-    config, cached = text_config_file("run", eval_steps=0, device_count=devices, layout="batch:x"), []
+def test_a_resumed_run_compiles_nothing(devices):
+    config, cached = text_config_file("run", **XLA, device_count=devices, layout="batch:x"), []
     for steps in 1, 2:
-        subprocess.run([sys.executable, "-c", AS_GPUS, "train", config, f"train_steps={steps}"], check=True)
-        cached.append({path: path.stat().st_mtime_ns for path in compile_cache.programs_folder().glob("*/*")})
+        subprocess.run(
+            [sys.executable, "-m", "gpt_mesh", "train", config, f"train_steps={steps}"], check=True
+        )
+        cached.append(
+            {path: path.stat().st_mtime_ns for path in compile_cache.programs_folder().glob("pjrt*/*")}
+        )
     assert cached[0] and cached[1] == cached[0]
     assert Path("run/checkpoint-00000002").exists()
 
 
+def test_a_program_is_not_read_if_it_is_damaged_or_the_driver_is_another(monkeypatch):
+    monkeypatch.setattr(compile_cache, "_compilers", compile_cache._compilers.__wrapped__)
+    compile_cache.Entry("step").write(lambda: b"code")
+    assert (compile_cache.Entry("step").read(), compile_cache.Entry("other").read()) == (b"code", None)
+    with monkeypatch.context() as patch:
+        patch.setattr("gpt_mesh.accelerators.driver_version", lambda: 99999)
+        assert compile_cache.Entry("step").read() is None
+    (path,) = compile_cache.programs_folder().glob("*/*")
+    path.write_bytes(path.read_bytes()[:-1])
+    assert compile_cache.Entry("step").read() is None
+
+
 def test_the_cache_is_bounded_keeps_machines_apart_and_yields_to_the_user(monkeypatch):
-    monkeypatch.setattr(environment, "_added", set())
+    monkeypatch.setattr(compile_cache, "_cpu_flags", [])
     monkeypatch.setattr(compile_cache, "MOST_BYTES", 25)
 
     def flags(cpu, given=""):

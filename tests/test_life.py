@@ -73,7 +73,13 @@ MESHES = {
     "rows": {"device_count": 2, "mesh_shape": "x:2", "layout": "batch:x", "shard_state": "all"},
     "tensors": {"device_count": 2, "mesh_shape": "x:2", "layout": "heads:x,vocab:x", "shard_state": "none"},
 }
-CHANGES = PRECISIONS | MESHES | {"lr": {"lr": 0.02}, "batch": {"train_batch_size": 2}, "seed": {"seed": 5}}
+DEVICES = {name: {"device": name} for name in ("cpu", "xla-cpu")}
+CHANGES = (
+    PRECISIONS
+    | MESHES
+    | DEVICES
+    | {"lr": {"lr": 0.02}, "batch": {"train_batch_size": 2}, "seed": {"seed": 5}}
+)
 FIXED = {"rank": {"lora_rank": 3}, "context": {"n_ctx": 16}, "optimizer": {"opt_name": "adafactor"}}
 
 LINES = {
@@ -215,8 +221,11 @@ class Life(RuleBasedStateMachine):
         tuning=one_of(TUNINGS, ["lora"]),
         precision=one_of(PRECISIONS),
         mesh=one_of(MESHES),
+        device=one_of(DEVICES),
     )
-    def begin(self, start, task=("next token", "text"), tuning="lora", precision="float32", mesh="one"):
+    def begin(
+        self, start, task=("next token", "text"), tuning="lora", precision="float32", mesh="one", device="cpu"
+    ):
         rows = (
             COMMON,
             STARTS[start],
@@ -226,7 +235,9 @@ class Life(RuleBasedStateMachine):
             PRECISIONS[precision],
         )
         self.config = "finetune" if start == "finetune" else "config.json"
-        self.keys = {key: value for row in (*rows, MESHES[mesh]) for key, value in row.items()}
+        self.keys = {
+            key: value for row in (*rows, MESHES[mesh], DEVICES[device]) for key, value in row.items()
+        }
         self.train(2)
 
     @rule(change=st.none() | one_of(CHANGES), steps=st.integers(1, 4))

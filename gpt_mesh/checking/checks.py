@@ -26,7 +26,7 @@ from gpt_mesh.planning.plan import make_plan
 
 _STEPS = 3
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 0.03, "float16": 0.01}
-_LIBRARIES = "nvidia-cudnn-cu12", "nvidia-nccl-cu12", "nvidia-cublas-cu12", "libtpu"
+_LIBRARIES = "jaxlib", "nvidia-cudnn-cu12", "nvidia-nccl-cu12", "nvidia-cublas-cu12", "libtpu"
 
 Verdict = tuple[bool, str]
 
@@ -61,7 +61,7 @@ class _Checks:
         timed = settings.timed_config(overrides, self.devices.kind, self.devices.count)
         self._timed = make_plan(timed, self._machine.hardware)
         self._small = settings.small_config(self._base, self.devices.count, self._timed.layout)
-        self._latest: Trial | None = None
+        self._resumed = list(settings.standard_placements(self._small, self.devices.count).values())[-1]
 
     def by_name(self) -> dict[str, Callable[[], Verdict]]:
         count = self.devices.count
@@ -91,11 +91,11 @@ class _Checks:
             for name in probe.COLLECTIVES
             for dtype in (tf.float32, tf.bfloat16)
         ]
-        self._machine.mesh(self._base, layout).verify_collectives(uses, layout)
+        self._machine.mesh(layout).verify_collectives(uses, layout)
         return True, f"{', '.join(probe.COLLECTIVES)} are exact along each axis of {layout.mesh_shape}"
 
     def _attention(self) -> Verdict:
-        mesh = self._machine.mesh(self._base, Layout((("x", self.devices.count),)))
+        mesh = self._machine.mesh(Layout((("x", self.devices.count),)))
         precision = self._timed.graph.precision
         errors, supported, used = zip(
             *(attention.measure(mesh, tf.as_dtype(precision), masked) for masked in (False, True)),
@@ -119,15 +119,16 @@ class _Checks:
         return _numbers(Trial(machine, make_plan(config, machine.hardware)).train(_STEPS))
 
     def _steps(self, changes: dict[str, Any]) -> Verdict:
-        config, self._latest = self._small.replace(**changes), None
-        self._latest = self._trial(config)
-        error = _error(_numbers(self._latest.train(_STEPS)), self._expected)
+        config = self._small.replace(**changes)
+        error = _error(_numbers(self._trial(config).train(_STEPS)), self._expected)
         return error <= _TOLERANCES[config.mesh.precision], (
             f"off by {error:.1e} from one CPU device after {_STEPS} steps on {config.mesh.mesh_shape}"
         )
 
     def _resume(self) -> Verdict:
-        trial = self._latest or self._trial(self._small)
+        """In the precision of a run, so that the kernels of a run are tried."""
+        trial = self._trial(self._small.replace(**self._resumed, precision=self._timed.precision))
+        trial.train(_STEPS)
         (number,) = trial.mesh.sum_over_processes(secrets.randbelow(1 << 24) * self.devices.is_chief)
         folder = files.join(self._base.model_path, f"check-{number:08.0f}")
         try:
@@ -139,11 +140,15 @@ class _Checks:
                 with contextlib.suppress(OSError):
                     files.remove(folder)
         error = _error(_numbers(trial.train(_STEPS)), unbroken)
-        allowed = 0.0 if self.devices.deterministic else _TOLERANCES["float32"]
+        allowed = (
+            _TOLERANCES[self._timed.precision]
+            if self.devices.gpu and not self.devices.gpu.deterministic
+            else 0.0
+        )
         return error <= allowed, f"off by {error:.1e} after a save" if error else "the same bits after a save"
 
     def _speed(self) -> Verdict:
-        self._latest, plan = None, self._timed
+        plan = self._timed
         if not plan.fits and plan.config.mesh.check_memory:
             return False, " ".join(misfit_message(plan).splitlines())
         return True, speed.measure(Machine(plan.config), plan)

@@ -28,7 +28,7 @@ def device_config(overrides: dict[str, Any]) -> Config:
 
 def timed_config(overrides: dict[str, Any], kind: str, devices: int) -> Config:
     """The model to time: GPT-2 124M on accelerators, and `tiny` on a CPU."""
-    if kind == "CPU":
+    if kind.endswith("CPU"):
         config = Config.load("tiny", n_vocab=257, train_batch_size=12 * devices)
     else:
         config = Config.load("gpt2_small", train_batch_tokens=32768 * devices)

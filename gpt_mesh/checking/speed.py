@@ -31,7 +31,7 @@ def measure(machine: Machine, plan: Plan) -> str:
 
 def _matmul_rate(mesh: Mesh, dtype: tf.DType) -> float:
     """FLOPs a second of all devices at once, since virtual ones share their cores."""
-    size, repeats = (512, 16) if mesh.devices.kind == "CPU" else (4096, 64)
+    size, repeats = (512, 16) if mesh.devices.is_cpu else (4096, 64)
 
     def chain(_: Any, __: Any, seed: tf.Tensor) -> tf.Tensor:
         x = matrix = tf.cast(tf.random.stateless_uniform([size, size], seed, 0, 2 / size), dtype)

@@ -5,7 +5,6 @@ import os
 import textwrap
 from typing import TYPE_CHECKING, Any
 
-from gpt_mesh import environment
 from gpt_mesh.config import Config
 from gpt_mesh.config.config import FIELDS
 from gpt_mesh.config.declare import show
@@ -57,7 +56,9 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def add_tpu(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--tpu", metavar="NAME", help="the TPU to connect to: its name, local or colab")
+    parser.add_argument(
+        "--tpu", metavar="NAME", help="use the TPU; away from it, print the command that starts its workers"
+    )
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -70,9 +71,7 @@ def overrides_of(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def load_config(args: argparse.Namespace) -> Config:
-    config = Config.load(args.config, **overrides_of(args))
-    environment.name_tpu(config.mesh.tpu)
-    return config
+    return Config.load(args.config, **overrides_of(args))
 
 
 def load_model(args: argparse.Namespace) -> "Estimator":
@@ -83,9 +82,7 @@ def open_model(args: argparse.Namespace) -> "Inputs":
     """Imports no TensorFlow, so that a mistake shows at once."""
     from gpt_mesh.inputs import Inputs
 
-    overrides = overrides_of(args)
-    environment.name_tpu(overrides.get("tpu"))
-    inputs = Inputs.stored(args.model, args.config, overrides, args.best)
+    inputs = Inputs.stored(args.model, args.config, overrides_of(args), args.best)
     if inputs.source and prints_results():
         _say_which(inputs.source, args)
     return inputs

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 
-from gpt_mesh import environment
 from gpt_mesh.checking.settings import device_config, timed_config
 from gpt_mesh.cli import arguments
 from gpt_mesh.errors import InputError, RunError
@@ -22,7 +21,7 @@ def add(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     overrides = arguments.overrides_of(args)
-    environment.name_tpu(device_config(overrides).mesh.tpu)
+    device_config(overrides)  # So that a mistake shows before TensorFlow is imported.
     with contextlib.suppress(InputError):  # The keys may be meant for an accelerator's model.
         dedicate_process(timed_config(overrides, "CPU", 1))
 

@@ -76,6 +76,8 @@ def run(args: argparse.Namespace) -> None:
     plan = planning.make_plan(config, machine.hardware if machine else named_hardware(args.hardware))
     if message := planning.refit_note(config, plan.layout):
         note(message)
+    if message := advice.cost_of_determinism(plan):
+        note(message)
     cost = plan.estimate
     result: dict[str, Any] = {
         "parameters": cost.parameters,

@@ -20,11 +20,16 @@ def _layout(key: str, value: Any) -> str:
 
 @dataclass(frozen=True)
 class MeshSettings:
-    device: str = setting("auto", "`auto`, `cpu`, `gpu`, `tpu`, or a plug-in's type such as `xpu`.")
+    device: str = setting(
+        "auto",
+        "`auto`, `cpu`, `gpu`, `tpu`, a plug-in's type such as `xpu`, or `xla-cpu` to launch as on a GPU.",
+    )
     device_count: int | None = setting(
         None, "Devices per process; when absent, all accelerators, or one on a CPU.", least=1, most=4096
     )
-    tpu: str | None = setting(None, "The TPU to connect to: its name, `local` or `colab`.")
+    tpu: str | None = setting(
+        None, "A TPU's name, `local` or `colab`. Away from that TPU, it prints the command that starts it."
+    )
     mesh_shape: str = setting(
         "auto", "Named axes and their sizes, such as `x:4,y:2`, or `auto`.", parse=_mesh_shape
     )

@@ -77,7 +77,7 @@ def _measured(source: Source, settings: ModelSettings, ids: np.ndarray, precisio
     def layer(kind: LayerType) -> _Part:
         return part(lambda scope, x: block(scope, range(1), kind, x)[0])
 
-    with tf.device(host_cpu().names[0]), jit.tracing(jit.JitMode.OFF), without_stack_traces():
+    with tf.device(host_cpu().names[0]), jit.targeting(jit.JitMode.OFF), without_stack_traces():
         streams = part(lambda scope, _: embedding(scope)).run(source, [None, None])
         for index, kind in enumerate(settings.layer_types):
             streams = layer(kind).run(source, streams, index)

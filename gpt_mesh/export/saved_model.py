@@ -93,7 +93,7 @@ class _Served:
             logits = self._at_fixed_width(row, forward)[0, : tf.size(row), : self._n_vocab]
             return tf.ensure_shape(logits, [None, self._n_vocab])
 
-        with jit.tracing(jit.JitMode.OFF), tf.control_dependencies(checks):
+        with jit.targeting(jit.JitMode.OFF), tf.control_dependencies(checks):
             return tf.map_fn(of_row, tf.identity(ids), fn_output_signature=tf.float32, parallel_iterations=1)
 
     def generate(
@@ -124,7 +124,7 @@ class _Served:
                 tf.where(before_end, new, -1), [(0, max_new_tokens - tf.size(new))], constant_values=-1
             )
 
-        with jit.tracing(jit.JitMode.OFF), tf.control_dependencies(checks):
+        with jit.targeting(jit.JitMode.OFF), tf.control_dependencies(checks):
             new = tf.map_fn(of_row, tf.identity(ids), parallel_iterations=1, infer_shape=False)
         new = tf.ensure_shape(new, [None, None])
         return {"ids": new, "lengths": tf.reduce_sum(tf.cast(new >= 0, tf.int32), 1)}

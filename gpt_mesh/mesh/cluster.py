@@ -1,10 +1,13 @@
 """Finding the other processes of a run that `TF_CONFIG`, `mpirun` or `srun` started."""
 
 import contextlib
+import ipaddress
 import json
 import os
 import re
 import socket
+import struct
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +25,8 @@ _LAUNCHERS = (
     ("PMI_RANK", "PMI_SIZE", ("PMI_JOBID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")),
 )
+_GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
+_settled: list[tuple[int, int]] = []
 
 
 @dataclass(frozen=True)
@@ -38,9 +43,50 @@ class Cluster:
         hosts = [address.rpartition(":")[0] for address in self.addresses]
         return [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
 
+    @property
+    def own_ip(self) -> str:
+        """The address at which the others reach this process."""
+        try:
+            ips = [socket.gethostbyname(address.rpartition(":")[0]) for address in self.addresses]
+            remote = [ip for ip in ips if not ipaddress.ip_address(ip).is_loopback]
+            if not remote or ips[self.rank] in remote:
+                return ips[self.rank]
+            # Debian resolves a machine's own name to loopback. Connecting a datagram socket sends nothing.
+            with socket.socket(type=socket.SOCK_DGRAM) as probe:
+                probe.connect((remote[0], 9))
+                return probe.getsockname()[0]
+        except OSError as error:
+            hosts = ", ".join(self.addresses[:4])
+            raise InputError(
+                f"Not all of the hosts {hosts} can be found ({error}). Check their names."
+            ) from None
+
+    @property
+    def interface(self) -> str | None:
+        """The name of the network interface that has `own_ip`, where the system says."""
+        if sys.platform != "linux":
+            return None
+        import fcntl
+
+        if ipaddress.ip_address(mine := self.own_ip).is_loopback:
+            return "lo"
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+                answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(answer[20:24]) == mine:
+                    return name
+        return None
+
+
+def settle(rank: int, count: int) -> None:
+    """Records this process's place as its devices give it. On a TPU pod, nothing else does."""
+    _settled[:] = [(rank, count)]
+
 
 def process_place(environment: Mapping[str, str] = os.environ) -> tuple[int, int]:
     """This process's rank and the number of processes, without contacting any of them."""
+    if _settled and _settled[0][1] > 1:
+        return _settled[0]
     if environment.get("TF_CONFIG"):
         cluster = _from_tf_config(environment["TF_CONFIG"])
         return cluster.rank, len(cluster.addresses)

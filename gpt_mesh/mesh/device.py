@@ -36,6 +36,14 @@ class Device:
         """This device's slice of the sum."""
         return self.collectives.scatter(_pieces(x, self.layout.count(axes), along), axes) if axes else x
 
+    def broadcast(self, x: tf.Tensor, axes: Axes, member: int) -> tf.Tensor:
+        """One member's `x`, on all."""
+        return self.sum(self.only_on(x, axes, member), axes)
+
+    def only_on(self, x: tf.Tensor, axes: Axes, member: int) -> tf.Tensor:
+        """Zeros on all other members."""
+        return tf.where(tf.equal(self.index(axes), member), x, tf.zeros_like(x))
+
     def split(self, x: tf.Tensor, axes: Axes, along: int) -> tf.Tensor:
         """This device's slice of a tensor that all of them hold."""
         if not axes:

@@ -16,8 +16,7 @@ class JitMode(enum.Enum):
     """How much of a program XLA compiles."""
 
     KERNELS = "cpu"  # Only `fused` functions: XLA's CPU matmuls are several times slower than oneDNN's.
-    CLUSTERS = "gpu"  # All but the collectives, which XLA would lower to the wrong groups.
-    WHOLE = "xla"  # All, with XLA's own collectives: a TPU, or a single GPU.
+    WHOLE = "xla"  # All, with XLA's own collectives: whatever PJRT launches.
     OFF = "plug-in"  # Nothing, since a plug-in device need not have XLA.
 
 
@@ -25,8 +24,9 @@ class JitMode(enum.Enum):
 class Gpu:
     """The GPUs that a program is for."""
 
-    name: str | None  # One of them in this process; None if the program is only planned or compiled.
     generations: frozenset[int]  # Their major compute capabilities.
+    deterministic: bool = True  # Whether only kernels whose bits repeat may be used.
+    device: Any = None  # One of PJRT's in this process; None if the program is only planned or compiled.
 
 
 # Up to this many elements, a few plain ops are quicker than starting one compiled kernel.
@@ -53,19 +53,6 @@ def targeting(jit_mode: JitMode, gpu: Gpu | None = None) -> Iterator[None]:
         yield
     finally:
         _target.reset(token)
-
-
-@contextlib.contextmanager
-def tracing(jit_mode: JitMode, gpu: Gpu | None = None) -> Iterator[None]:
-    with targeting(jit_mode, gpu), compiled(True):
-        yield
-
-
-def compiled(enabled: bool) -> contextlib.AbstractContextManager:
-    """Marks the ops made inside for XLA, or keeps them from it, where that is decided op by op."""
-    if current_mode() is JitMode.CLUSTERS:
-        return tf.xla.experimental.jit_scope(compile_ops=enabled)
-    return contextlib.nullcontext()
 
 
 def fused(function: Callable[..., Any], threshold: int = 1) -> Callable[..., Any]:
@@ -103,13 +90,7 @@ def _is_small(x: tf.Tensor, threshold: int) -> bool:
 
 def loop(condition: Callable[..., Any], body: Callable[..., Any], state: Any) -> Any:
     """A while loop, one pass at a time so that collectives meet in order and memory does not pile up."""
-
-    def step(*values: Any) -> Any:
-        with compiled(True):
-            return body(*values)
-
-    with compiled(False):
-        return tf.while_loop(condition, step, state, parallel_iterations=1)
+    return tf.while_loop(condition, body, state, parallel_iterations=1)
 
 
 def when(condition: tf.Tensor, body: Callable[[Any], Any], state: Any) -> Any:
@@ -118,14 +99,14 @@ def when(condition: tf.Tensor, body: Callable[[Any], Any], state: Any) -> Any:
 
 
 def after(tensors: Sequence[tf.Tensor]) -> tf.Operation:
-    """A point in the program at which `tensors` are ready. Under `CLUSTERS` it also ends XLA's cluster."""
-    with compiled(False), tf.control_dependencies(tensors):
+    """A point in the program at which `tensors` are ready."""
+    with tf.control_dependencies(tensors):
         return tf.no_op()
 
 
 def barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """An optimization barrier: the same values, across which XLA can neither move nor merge computations."""
-    if current_mode() in (JitMode.WHOLE, JitMode.CLUSTERS):
+    if current_mode() is JitMode.WHOLE:
         return xla_ops.xla_optimization_barrier(list(tensors))
     return list(tensors)
 

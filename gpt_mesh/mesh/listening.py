@@ -1,85 +1,62 @@
-"""Keeping TensorFlow's server to the address that it was given. Left alone, it listens on every interface."""
+"""Keeping TensorFlow's server to one interface. Left alone, it listens on all, and has no setting for that."""
 
-import contextlib
-import ipaddress
-import os
+import ctypes
+import platform
+import select
 import socket
 import struct
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from gpt_mesh.console import note
-from gpt_mesh.mesh.cluster import Cluster
 
-_GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
-
-
-@contextlib.contextmanager
-def confined(cluster: Cluster) -> Iterator[None]:
-    """Ties the server that starts inside the block to one interface, within a moment of its opening."""
-    address = cluster.addresses[cluster.rank]
-    port, interface = int(address.rpartition(":")[2]), _interface(cluster)
-    finished, is_confined = threading.Event(), threading.Event()
-
-    def watch() -> None:
-        # The server blocks its caller until all hosts have joined, which may take minutes.
-        while interface and not is_confined.is_set():
-            is_last_look = finished.wait(0.002)
-            if _confine(port, interface):
-                is_confined.set()
-            if is_last_look:
-                return
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        finished.set()
-        watcher.join()
-    if not is_confined.is_set():
-        note(
-            f"Port {port} is open on every interface, not only for {address}, and has no authentication. Firewall it."
-        )
+# By machine, Linux's numbers for the calls `seccomp` and `listen`.
+_CALLS = {"x86_64": (317, 50), "aarch64": (277, 201)}
+_NO_NEW_PRIVILEGES, _SET_FILTER, _WITH_LISTENER = 38, 1, 8
+_NOTIFY, _ALLOW, _CONTINUE = 0x7FC00000, 0x7FFF0000, 1
+_RECEIVE, _SEND = 0xC0502100, 0xC0182101
 
 
-def _interface(cluster: Cluster) -> str | None:
-    if sys.platform != "linux":
-        return None
+def confined(start: Callable[[], Any], interface: str | None) -> Any:
+    """Calls `start` on a thread whose every `listen` Linux holds up, until we have tied that socket to `interface`."""
+    watched: Future[int] = Future()
+
+    def run() -> Any:
+        watched.set_result(_watch_this_thread() if interface else -1)
+        return start()
+
+    result = ThreadPoolExecutor(1).submit(run)
+    if interface and watched.result() >= 0:
+        threading.Thread(target=_tie_each, args=(watched.result(), interface), daemon=True).start()
+    else:
+        note("This process's port is open on every interface, and has no authentication. Firewall it.")
+    return result.result()
+
+
+def _watch_this_thread() -> int:
+    """A descriptor that reports each `listen` of this thread and of those that it starts, or -1."""
+    if sys.platform != "linux" or platform.machine() not in _CALLS:
+        return -1
+    (seccomp, listen), libc = _CALLS[platform.machine()], ctypes.CDLL(None)
+    # In BPF: load the call's number; if it is `listen`, notify; else allow.
+    code = [(0x20, 0, 0, 0), (0x15, 0, 1, listen), (0x06, 0, 0, _NOTIFY), (0x06, 0, 0, _ALLOW)]
+    program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in code))
+    libc.prctl(_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    return libc.syscall(
+        seccomp, _SET_FILTER, _WITH_LISTENER, struct.pack("HP", len(code), ctypes.addressof(program))
+    )
+
+
+def _tie_each(reports: int, interface: str) -> None:
     import fcntl
 
-    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        hosts = [socket.gethostbyname(address.rpartition(":")[0]) for address in cluster.addresses]
-        mine = hosts[cluster.rank]
-        if ipaddress.ip_address(mine).is_loopback:
-            remote = [host for host in hosts if not ipaddress.ip_address(host).is_loopback]
-            if not remote:
-                return "lo"
-            # Debian resolves a machine's own name to loopback. Connecting a datagram socket sends nothing.
-            probe.connect((remote[0], 9))
-            mine = probe.getsockname()[0]
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))
-                if socket.inet_ntoa(answer[20:24]) == mine:
-                    return name
-    return None
-
-
-def _confine(port: int, interface: str) -> bool:
-    for descriptor in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            if not os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
-                continue
-            found = socket.socket(fileno=int(descriptor))
-            try:
-                is_server = found.family != socket.AF_UNIX and found.getsockopt(
-                    socket.SOL_SOCKET, socket.SO_ACCEPTCONN
-                )
-                if is_server and found.getsockname()[1] == port:
-                    found.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode())
-                    return True
-            finally:
-                found.detach()
-    return False
+    poll = select.poll()
+    poll.register(reports)
+    while poll.poll()[0][1] & select.POLLIN:  # Until the last of those threads ends.
+        call, descriptor = struct.unpack("Q24xQ40x", fcntl.ioctl(reports, _RECEIVE, bytes(80)))
+        with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as server:
+            server.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode())
+        fcntl.ioctl(reports, _SEND, struct.pack("QqiI", call, 0, 0, _CONTINUE))

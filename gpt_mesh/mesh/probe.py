@@ -12,7 +12,7 @@ from gpt_mesh.mesh.collectives import Collectives
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.shim import tf
 
-COLLECTIVES = ("sum", "max", "gather", "scatter")
+COLLECTIVES = ("sum", "max", "gather", "scatter", "next", "previous")
 _LENGTH = 64
 _EXACT = 256  # bfloat16 holds every integer up to this.
 
@@ -33,21 +33,12 @@ class Recorder:
     def __init__(self, collectives: Collectives, uses: dict[Use, None]) -> None:
         self._collectives, self._uses = collectives, uses
 
-    def sum(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
-        return self._call("sum", x, axes)
+    def __getattr__(self, name: str) -> Callable[[tf.Tensor, Axes], tf.Tensor]:
+        def call(x: tf.Tensor, axes: Axes) -> tf.Tensor:
+            self._uses[Use(name, axes, x.dtype)] = None
+            return getattr(self._collectives, name)(x, axes)
 
-    def max(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
-        return self._call("max", x, axes)
-
-    def gather(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
-        return self._call("gather", x, axes)
-
-    def scatter(self, x: tf.Tensor, axes: Axes) -> tf.Tensor:
-        return self._call("scatter", x, axes)
-
-    def _call(self, name: str, x: tf.Tensor, axes: Axes) -> tf.Tensor:
-        self._uses[Use(name, axes, x.dtype)] = None
-        return getattr(self._collectives, name)(x, axes)
+        return call
 
 
 def inputs(uses: Sequence[Use], layout: Layout, number: int) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -60,9 +51,9 @@ def inputs(uses: Sequence[Use], layout: Layout, number: int) -> list[tuple[np.nd
             pairs.append((_values(number, np.arange(size), size), _values(group, index, size).sum(0)))
         else:
             values = _values(group, 0, size)
-            pairs.append(
-                (values[index], {"sum": values.sum(0), "max": values.max(0), "gather": values}[name])
-            )
+            results = {"sum": values.sum(0), "max": values.max(0), "gather": values}
+            results |= {"next": values[index - 1], "previous": values[(index + 1) % size]}
+            pairs.append((values[index], results[name]))
     return pairs
 
 

@@ -12,10 +12,10 @@ import numpy as np
 from gpt_mesh import runtime
 from gpt_mesh.config.layout import Layout
 from gpt_mesh.mesh import jit, probe, traces
-from gpt_mesh.mesh.collectives import RuntimeCollectives, XlaCollectives
+from gpt_mesh.mesh.collectives import RuntimeCollectives
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import Gpu, JitMode
-from gpt_mesh.mesh.shim import abort_collectives, repeatable_names, tf, without_stack_traces, xla_ops
+from gpt_mesh.mesh.shim import abort_collectives, repeatable_names, tf, without_stack_traces
 from gpt_mesh.mesh.variables import ShardedVariable, Sharding
 
 # (device, the device's slices by name, its inputs) -> its outputs
@@ -27,14 +27,26 @@ MOST_PROGRAMS = 48
 
 @dataclass(frozen=True)
 class Devices:
-    kind: str  # TensorFlow's device type
-    names: dict[int, str]  # This process's devices, by their number in the mesh.
+    kind: str  # CPU, GPU, TPU, XLA-CPU, or a plug-in's type.
+    names: dict[
+        int, str
+    ]  # By their number in the mesh, this process's. Under PJRT, TensorFlow's name is the host's.
     count: int  # Over all processes.
     jit_mode: JitMode
     memory: int | None = None  # Bytes that one device can use, where that is known.
-    description: str = ""
+    model: str = ""
+    replicas: tuple[Any, ...] = ()  # PJRT's devices, of all processes.
     gpu: Gpu | None = None
-    deterministic: bool = True  # Whether XLA compiles kernels whose bits repeat.
+    capability: tuple[int, ...] | None = None  # The lowest, of NVIDIA's GPUs.
+
+    @property
+    def description(self) -> str:
+        where = f" in {self.processes} processes" if self.processes > 1 else ""
+        return f"{self.count} x {self.kind} ({self.model}){where}"
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind.endswith("CPU")
 
     @property
     def is_chief(self) -> bool:
@@ -59,35 +71,11 @@ class Ref:
         self._value, self.assigned = value, True
 
 
-def pure(
-    function: Function, layout: Layout, values: Mapping[str, tf.Tensor], inputs: Any, gpu: Gpu | None = None
-) -> tuple[dict, Any]:
-    """Traces a program without variables, for XLA to compile whole. Returns the changed values, and its outputs."""
-    refs = {name: Ref(value) for name, value in values.items()}
-    with jit.tracing(JitMode.WHOLE, gpu):
-        number = xla_ops.xla_replica_id() if layout.size > 1 else tf.constant(0)
-        outputs = function(Device(layout, number, XlaCollectives(layout)), refs, inputs)
-    return {name: ref.read_value() for name, ref in refs.items() if ref.assigned}, outputs
-
-
-def run_pure(
-    function: Function, layout: Layout, state: Mapping[str, tf.Variable], inputs: Any, gpu: Gpu | None = None
-) -> Any:
-    changed, outputs = pure(
-        function, layout, {name: v.read_value() for name, v in state.items()}, inputs, gpu
-    )
-    for name, value in changed.items():
-        state[name].assign(value)
-    return outputs
-
-
 _verified: set[tuple] = set()  # The collectives that have passed in this process, each with its devices.
 
 
 class Mesh:
-    """Devices with a layout."""
-
-    steps_per_call = 1
+    """Devices with a layout, in TensorFlow's runtime."""
 
     def __init__(self, devices: Devices, layout: Layout) -> None:
         self.devices, self.layout = devices, layout
@@ -138,19 +126,16 @@ class Mesh:
 
         if not self.has_queue:
             return runtime.finished(read(program(inputs)))
-        launched = self.launch_soon(program, inputs)
+        launched = self._launching.submit(program, inputs)
         # The output is requested at once, since a later request would also wait for the next call.
         return self._reading.submit(lambda: read(launched.result()))
-
-    def launch_soon(self, program: "Program", inputs: Sequence[Any]) -> Future:
-        return self._launching.submit(program, inputs)
 
     def verify_collectives(self, uses: Iterable[probe.Use], layout: Layout) -> None:
         """Sends known values through each new collective. All processes must call it, and all fail if one does."""
         place = type(self), self.devices.jit_mode, tuple(self.devices.names.items()), layout.axes
         if new := [use for use in uses if (place, use) not in _verified]:
             inputs = [probe.inputs(new, layout, number) for number in self.local]
-            launch = self.launcher(probe.program(new), {}, layout, signature_of(inputs[0]))
+            launch = self.launcher(probe.program(new), {}, layout, inputs[0])
             probe.judge(new, layout, dict(zip(self.local, launch(inputs), strict=True)))
             _verified.update((place, use) for use in new)
 
@@ -162,27 +147,23 @@ class Mesh:
             axes = self.layout.split_axes
             self._sum[len(values)] = self.program(lambda device, _, x: device.sum(x, axes), {})
         inputs = [np.array(values, np.float32) * (number == self.local[0]) for number in self.local]
-        return self._sum[len(values)](inputs)[0].numpy().tolist()
+        return self.queue(self._sum[len(values)], inputs).result()[0].tolist()
 
-    def launcher(self, function: Function, state: State, layout: Layout, signature: Any) -> Callable:
-        """Traces `function`, and returns what runs it on a list of inputs, one for each local device."""
-        jit_mode, gpu, first = self.devices.jit_mode, self.devices.gpu, self.local[0]
+    def launcher(self, function: Function, state: State, layout: Layout, example: Any) -> Callable:
+        """Traces `function`, and returns what runs it on a list of inputs like `example`, one for each local device."""
+        signature, first = signature_of(example), self.local[0]
         self._tokens = self._tokens or {
             number: self._zeros(number, tf.TensorSpec([])) for number in self.local
         }
         slices = {number: {name: v.slices[number] for name, v in state.items()} for number in self.local}
 
         def traced(number: tf.Tensor, token: tf.Variable, variables: dict, inputs: Any) -> Any:
-            if jit_mode is JitMode.WHOLE:
-                return run_pure(function, layout, variables, inputs, gpu)
-            with jit.tracing(jit_mode, gpu):
-                collectives = RuntimeCollectives(layout, number, token, self.devices.kind)
+            with jit.targeting(self.devices.jit_mode):
+                collectives = RuntimeCollectives(layout, number, token)
                 return function(Device(layout, number, collectives), variables, inputs)
 
         with repeatable_names(function.__qualname__):
-            shared = tf.function(
-                traced, jit_compile=jit_mode is JitMode.WHOLE, autograph=False
-            ).get_concrete_function(
+            shared = tf.function(traced, autograph=False).get_concrete_function(
                 tf.TensorSpec([], tf.int32), self._tokens[first], slices[first], signature
             )
 
@@ -231,21 +212,19 @@ class Program:
         self._launch: Callable | None = None
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        self._launch = self._launch or self._prepared(signature_of(inputs[0]))
+        self._launch = self._launch or self._prepared(inputs[0])
         return self._launch(inputs)
 
-    def _prepared(self, signature: Any) -> Callable:
+    def _prepared(self, example: Any) -> Callable:
         uses: dict[probe.Use, None] = {}
 
         def recorded(device: Device, slices: Mapping[str, Any], inputs: Any) -> Any:
-            # The name says which flags XLA has, since the cache of compiled programs does not look at those.
-            with tf.name_scope("deterministic" if self._mesh.devices.deterministic else "fastest"):
-                collectives = probe.Recorder(device.collectives, uses)
-                return self._function(replace(device, collectives=collectives), slices, inputs)
+            collectives = probe.Recorder(device.collectives, uses)
+            return self._function(replace(device, collectives=collectives), slices, inputs)
 
         recorded.__qualname__ = getattr(self._function, "__qualname__", type(self._function).__name__)
         with runtime.paused_collector(), without_stack_traces():
-            launch = self._mesh.launcher(recorded, self._state, self._layout, signature)
+            launch = self._mesh.launcher(recorded, self._state, self._layout, example)
             self._mesh.verify_collectives(uses, self._layout)
         return launch
 

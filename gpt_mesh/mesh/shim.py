@@ -21,7 +21,6 @@ import tensorflow.compat.v1 as tf1  # noqa: E402
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla_ops  # noqa: E402
 from tensorflow.compiler.xla import xla_data_pb2  # noqa: E402
 from tensorflow.core.framework import tensor_pb2  # noqa: E402
-from tensorflow.python.client import device_lib  # noqa: E402
 from tensorflow.python.eager import context  # noqa: E402
 from tensorflow.python.framework import ops as private_ops  # noqa: E402
 
@@ -53,6 +52,10 @@ def reserve_virtual_cpus(count: int) -> None:
 
 with runtime.muted_stderr():
     reserve_virtual_cpus(VIRTUAL_CPUS)
+    with contextlib.suppress(RuntimeError):  # Raised if the user's own code has started TensorFlow.
+        tf.config.set_visible_devices(
+            [], "GPU"
+        )  # They are PJRT's, and TensorFlow would take all their memory.
 
 
 def join_cluster(addresses: list[str], rank: int, meeting_seconds: int, silence_seconds: int) -> Any:
@@ -72,17 +75,6 @@ def join_cluster(addresses: list[str], rank: int, meeting_seconds: int, silence_
 def abort_collectives(reason: str) -> None:
     """Wakes the devices that wait for one that has failed."""
     context.context().abort_collective_ops(tf.errors.ABORTED, reason)
-
-
-def device_memory(kind: str) -> int | None:
-    """The bytes that TensorFlow may allocate on the smallest local device of a type."""
-    devices = device_lib.list_local_devices(context.context().config)
-    return min((device.memory_limit for device in devices if device.device_type == kind), default=None)
-
-
-def accelerator_type(resolver: Any) -> str | None:
-    """What the Cloud TPU service says that a named TPU is, such as `v4-32`."""
-    return resolver._cloud_tpu_client.accelerator_type()
 
 
 _traced: collections.Counter[int] = collections.Counter()

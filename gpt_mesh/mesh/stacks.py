@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpt_mesh.mesh.jit import JitMode, compiled, current_mode
+from gpt_mesh.mesh.jit import JitMode, current_mode
 from gpt_mesh.mesh.shim import tf
 
 
@@ -15,32 +15,27 @@ def row(stack: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
 class Rows(NamedTuple):
     """A stack that a loop fills row by row, without copying the rest. It can be a loop variable.
 
-    In a program that XLA compiles whole it is one buffer; elsewhere a list, which XLA's clusters cannot take.
+    In a program that XLA compiles whole it is one buffer; elsewhere a list.
     """
 
     array: tf.TensorArray
 
     @classmethod
     def empty(cls, count: int, shape: Sequence[int], dtype: tf.DType) -> "Rows":
-        with compiled(False):
-            return cls(tf.TensorArray(dtype, count, element_shape=shape, clear_after_read=False))
+        return cls(tf.TensorArray(dtype, count, element_shape=shape, clear_after_read=False))
 
     @classmethod
     def of(cls, stack: tf.Tensor) -> "Rows":
-        with compiled(False):
-            return cls(cls.empty(stack.shape[0], stack.shape[1:], stack.dtype).array.unstack(stack))
+        return cls(cls.empty(stack.shape[0], stack.shape[1:], stack.dtype).array.unstack(stack))
 
     def read(self, index: tf.Tensor) -> tf.Tensor:
-        with compiled(False):
-            return self.array.read(index)
+        return self.array.read(index)
 
     def write(self, index: tf.Tensor, value: tf.Tensor) -> "Rows":
         value = tf.cast(value, self.array.dtype)
-        with compiled(False):
-            return Rows(self.array.write(index, value))
+        return Rows(self.array.write(index, value))
 
     def stack(self, count: int) -> tf.Tensor:
-        with compiled(False):
-            stack = self.array.stack()
+        stack = self.array.stack()
         stack.set_shape([count, *self.array.element_shape])
         return stack

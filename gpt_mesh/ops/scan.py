@@ -164,18 +164,12 @@ def _through_stages(device: Device, passes: Callable[[Carry], Carry], start: Car
         return passes(start)
     stage, stages = device.index(axes), device.layout.count(axes)
 
-    def one_round(done: tf.Tensor, outputs: tf.Tensor, carry: Carry) -> tuple:
-        carry = passes(carry._replace(x=from_stage_before(outputs, stage, start.x)))
-        return done + 1, device.gather(carry.x[None], axes, 0), carry
+    def one_round(done: tf.Tensor, carry: Carry) -> tuple:
+        x = tf.where(stage > 0, device.collectives.next(carry.x, axes), start.x)
+        return done + 1, passes(carry._replace(x=x))
 
-    state = tf.constant(0), tf.stack([start.x] * stages), start
-    _, outputs, carry = jit.loop(lambda done, *_: done < stages, one_round, state)
-    return carry._replace(x=outputs[-1])
-
-
-def from_stage_before(outputs: tf.Tensor, stage: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
-    """A stage's input, from every stage's output and the input of the first."""
-    return tf.where(stage > 0, tf.gather(outputs, tf.maximum(stage - 1, 0)), first)
+    _, carry = jit.loop(lambda done, _: done < stages, one_round, (tf.constant(0), start))
+    return carry._replace(x=device.broadcast(carry.x, axes, stages - 1))
 
 
 def grouped(operations: Sequence[mtf.Operation], outputs: Iterable[mtf.Tensor]) -> list[mtf.Operation | Loop]:

@@ -11,7 +11,7 @@ from gpt_mesh.mesh.shim import tf
 from gpt_mesh.placement.storage import Storage
 from gpt_mesh.placement.weights import DeviceWeights
 
-# Buckets are large and few, since on GPUs each one ends one of XLA's clusters.
+# Buckets are large and few, since each collective has a fixed latency.
 LEAST_BUCKET_ELEMENTS = 1 << 22
 _MOST_BUCKETS = 16
 

@@ -114,3 +114,18 @@ def _relaxations(plan: Plan) -> Iterator[dict[str, Any]]:
         yield {"mesh_shape": "auto", "layout": "auto"}
     if settings.recompute_grad:
         yield {"recompute_grad": False}
+
+
+def cost_of_determinism(plan: Plan) -> str | None:
+    """On GPUs where it rules out cuDNN's attention."""
+    if plan.hardware.kind != "GPU" or not plan.config.mesh.deterministic:
+        return None
+    free = Plan.of(
+        plan.config.replace(deterministic=False), plan.hardware, plan.layout, plan.batching
+    ).estimate
+    if free.seconds >= plan.estimate.seconds:
+        return None
+    return (
+        "cuDNN's attention cannot repeat its bits on this GPU, so ours is used. deterministic=false would take "
+        f"about {1 - free.seconds / plan.estimate.seconds:.0%} less time."
+    )

@@ -19,7 +19,7 @@ from gpt_mesh.placement import Storage
 from gpt_mesh.planning.hardware import Hardware
 from gpt_mesh.planning.storage import storage_of
 from gpt_mesh.step.graph import Batching, TrainingGraph
-from gpt_mesh.step.pipeline import in_flight
+from gpt_mesh.step.pipeline import in_flight, shares_ends
 
 MIB = 1 << 20
 
@@ -47,7 +47,7 @@ class Estimate:
 def training_graph(
     config: Config, layout: Layout, batching: Batching, precision: str, hardware: Hardware
 ) -> TrainingGraph:
-    with _targeting(hardware):
+    with _targeting(hardware, config):
         return TrainingGraph(config, storage_of(config, layout, hardware), batching, precision)
 
 
@@ -55,7 +55,7 @@ def estimate(training: TrainingGraph, hardware: Hardware) -> Estimate:
     storage, batching, precision = training.storage, training.batching, training.precision
     layout, parameters = storage.layout, training.trained.values()
     stages = layout.parts("layers")
-    with _targeting(hardware):
+    with _targeting(hardware, training.config):
         operations = training.graph.needed([training.losses])
         accumulates = stages > 1 or (batching.count > 1 and not batching.concurrent)
         walk = _Walk(storage, operations, accumulates, in_flight(stages, batching.count))
@@ -70,7 +70,14 @@ def estimate(training: TrainingGraph, hardware: Hardware) -> Estimate:
     )
 
     transient = walk.peak * (batching.count if batching.concurrent else 1)
-    exchanged = walk.handed_on * (stages - 1)
+    # TensorFlow's runtime reaches a neighbour only by gathering from all.
+    exchanged = walk.handed_on * (stages - 1 if hardware.kind == "CPU" else stages > 1)
+    if shares_ends(layout):
+        exchanged += sum_traffic(walk.handed_on, stages)
+    else:
+        summed += sum_traffic(
+            sum(4 * storage.weights(p).slice_size for p in parameters if not p.layers), stages
+        )
     traffic, flops = (walk.traffic + exchanged) * batching.count + summed, walk.flops * batching.count
     matmul_rate = hardware.flops / (2 if precision == "float32" != hardware.precision else 1)
     # Within a micro-batch the batch's axis carries something only if it also splits the weights.
@@ -100,17 +107,18 @@ def estimate(training: TrainingGraph, hardware: Hardware) -> Estimate:
     )
 
 
-def gpu_of(hardware: Hardware) -> Gpu | None:
-    return Gpu(None, frozenset({(hardware.capability or (0, 0))[0]})) if hardware.kind == "GPU" else None
+def gpu_of(hardware: Hardware, config: Config) -> Gpu | None:
+    generations = frozenset({(hardware.capability or (0, 0))[0]})
+    return Gpu(generations, config.mesh.deterministic) if hardware.kind == "GPU" else None
 
 
-def _targeting(hardware: Hardware) -> contextlib.AbstractContextManager:
-    return targeting(JitMode.KERNELS if hardware.kind == "CPU" else JitMode.WHOLE, gpu_of(hardware))
+def _targeting(hardware: Hardware, config: Config) -> contextlib.AbstractContextManager:
+    return targeting(JitMode.KERNELS if hardware.kind == "CPU" else JitMode.WHOLE, gpu_of(hardware, config))
 
 
 def _runtime(hardware: Hardware, operations: int, state: int, transient: int) -> int:
     """TensorFlow itself, the compiled program, and what the allocator loses between buffers."""
-    if hardware.kind == "CPU":
+    if hardware.kind.endswith("CPU"):
         return round(1040 * MIB / hardware.count + operations * 0.1 * MIB + 0.25 * state + 0.15 * transient)
     if hardware.kind == "GPU":
         return round(400 * MIB + 0.03 * transient)

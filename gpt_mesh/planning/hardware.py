@@ -24,7 +24,7 @@ class Hardware:
     count: int = 1
     latency: float = 2e-5  # Seconds a collective.
     topology: str | None = None  # As the TPU compiler names it.
-    capability: tuple[int, int] | None = None  # An NVIDIA GPU's.
+    capability: tuple[int, ...] | None = None  # An NVIDIA GPU's.
     per_host: int = 8
 
     def link_along(self, layout: Layout, axes: Axes) -> float:
@@ -44,10 +44,12 @@ _GPUS = {
         Hardware("l4", "GPU", 22 * GIB, 121e12, 300e9, 24e9, capability=(8, 9)),
         Hardware("rtx3090", "GPU", 24 * GIB, 71e12, 936e9, 24e9, capability=(8, 6)),
         Hardware("rtx4090", "GPU", 24 * GIB, 165e12, 1008e9, 24e9, capability=(8, 9)),
+        Hardware("rtx5090", "GPU", 31 * GIB, 209e12, 1792e9, 48e9, capability=(12, 0)),
         Hardware("a100-40gb", "GPU", 40 * GIB, 312e12, 1555e9, 240e9, capability=(8, 0)),
         Hardware("a100-80gb", "GPU", 80 * GIB, 312e12, 2039e9, 240e9, capability=(8, 0)),
         Hardware("h100", "GPU", 79 * GIB, 989e12, 3350e9, 360e9, capability=(9, 0)),
         Hardware("h200", "GPU", 140 * GIB, 989e12, 4800e9, 360e9, capability=(9, 0)),
+        Hardware("b200", "GPU", 178 * GIB, 2250e12, 7700e9, 720e9, capability=(10, 0)),
     ]
 }
 _GPUS["a100"] = _GPUS["a100-40gb"]
@@ -60,19 +62,19 @@ _TPUS = {
     "v5e": (Hardware("v5e", "TPU", 16 * GIB, 197e12, 819e9, 90e9), 1),
     "v5p": (Hardware("v5p", "TPU", 95 * GIB, 459e12, 2765e9, 180e9), 2),
     "v6e": (Hardware("v6e", "TPU", 32 * GIB, 918e12, 1640e9, 180e9), 1),
+    "tpu7x": (Hardware("tpu7x", "TPU", 94 * GIB, 1153e12, 3690e9, 300e9), 1),  # Half a chip.
 }
 
 
 def named_hardware(name: str) -> Hardware:
     """`h100`, `8xa100-80gb`, a TPU slice such as `v5e-256`, or a count and a size such as `4x24gb`."""
     text = name.lower().replace(" ", "").replace("v5litepod", "v5e")
-    if (match := re.fullmatch(r"(v\d\w?)-([1-9]\d{0,4})", text)) and match[1] in _TPUS:
+    if (match := re.fullmatch(r"(v\d\w?|tpu7x)-([1-9]\d{0,4})", text)) and match[1] in _TPUS:
         device, cores = _TPUS[match[1]]
         count = max(1, int(match[2]) // cores)
-        chips = max(1, count // 2) if match[1] in ("v2", "v3") else count
-        return replace(
-            device, name=text, count=count, topology=f"{match[1]}:{_grid(chips, 3 if cores == 2 else 2)}"
-        )
+        chips = max(1, count // 2) if match[1] in ("v2", "v3", "tpu7x") else count
+        rank = 3 if match[1] in ("v4", "v5p", "tpu7x") else 2
+        return replace(device, name=text, count=count, topology=f"{match[1]}:{_grid(chips, rank)}")
     match = re.fullmatch(r"(?:([1-9]\d{0,4})x)?(.*)", text, re.DOTALL)
     assert match
     count, model = int(match[1] or 1), match[2]
@@ -93,16 +95,17 @@ def found_hardware(
     description: str,
     precision: str,
     cores: float,
-    capability: tuple[int, int] | None,
+    capability: tuple[int, ...] | None,
 ) -> Hardware:
     """The devices of this run. `cores` is one CPU device's share."""
-    if kind == "CPU":
+    if kind.endswith("CPU"):
         flops = cores * (300e9 if precision == "bfloat16" else 150e9)
         return Hardware(
             description, kind, memory, flops, cores * 12e9, cores * 2e9, precision, count, 1e-4 / cores
         )
     if kind == "TPU":
-        return replace(_TPUS[tpu_generation(description) or "v5e"][0], name=description, count=count)
+        like = _TPUS[tpu_generation(description) or "v5e"][0]
+        return replace(like, name=description, count=count, memory=memory or like.memory)
     text = description.lower().replace(" ", "")
     like = next((gpu for name, gpu in _GPUS.items() if name in text), _GPUS["l4"])
     return replace(

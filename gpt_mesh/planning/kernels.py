@@ -39,6 +39,16 @@ Computation = dict[str, _Instruction]
 
 def kernels_of(hlo: str) -> list[Kernel]:
     """From the text of an optimized module. A loop of unknown length counts once."""
+    return list(_launched(_parsed(hlo), "ENTRY ", 1))
+
+
+def overlapped_share(hlo: str) -> float:
+    """Of the bytes that collectives carry, the share with a matmul between their start and their end."""
+    carried = list(_collectives(_parsed(hlo), "ENTRY ", 1))
+    return sum(size for size, overlaps in carried if overlaps) / max(1, sum(size for size, _ in carried))
+
+
+def _parsed(hlo: str) -> dict[str, Computation]:
     computations: dict[str, Computation] = {}
     current: Computation = {}
     for line in hlo.splitlines():
@@ -46,17 +56,38 @@ def kernels_of(hlo: str) -> list[Kernel]:
             current = computations[header[1] or header[2]] = {}
         elif found := _INSTRUCTION.fullmatch(line):
             current[found[1]] = _Instruction(found[2], found[3], found[4], found[5] or "")
-    return list(_launched(computations, "ENTRY ", 1))
+    return computations
+
+
+def _inner(instruction: _Instruction) -> tuple[str, int] | None:
+    """The computation that a loop or a call runs, and how often."""
+    if instruction.opcode == "while":
+        trips = re.findall(r'"known_trip_count":\{"n":"(\d+)"', instruction.attributes) or [1]
+        return instruction.called("body"), int(trips[0])
+    return (instruction.called("to_apply"), 1) if instruction.opcode == "call" else None
+
+
+def _collectives(computations: dict[str, Computation], name: str, times: int) -> Iterator[tuple[int, bool]]:
+    """The bytes of each, and whether it overlaps a matmul. Instructions stand in the order of the schedule."""
+    computation, matmuls, started = computations[name], 0, {}
+    for label, instruction in computation.items():
+        if inner := _inner(instruction):
+            yield from _collectives(computations, inner[0], times * inner[1])
+        elif _kind(instruction) != "other":
+            matmuls += 1
+        elif instruction.opcode.endswith("-start") and instruction.opcode != "copy-start":
+            given = sum(sum(_sizes(computation[operand].shape)) for operand in instruction.operands)
+            started[label] = matmuls, given
+        elif instruction.opcode.endswith("-done") and instruction.operands[0] in started:
+            before, given = started[instruction.operands[0]]
+            yield times * max(given, sum(_sizes(instruction.shape))), matmuls > before
 
 
 def _launched(computations: dict[str, Computation], name: str, times: int) -> Iterator[Kernel]:
     computation = computations[name]
     for label, instruction in computation.items():
-        if instruction.opcode == "while":
-            trips = re.findall(r'"known_trip_count":\{"n":"(\d+)"', instruction.attributes) or [1]
-            yield from _launched(computations, instruction.called("body"), times * int(trips[0]))
-        elif instruction.opcode == "call":
-            yield from _launched(computations, instruction.called("to_apply"), times)
+        if inner := _inner(instruction):
+            yield from _launched(computations, inner[0], times * inner[1])
         elif instruction.opcode not in _FREE and not instruction.opcode.endswith("-done"):
             reads = [sum(_sizes(computation[operand].shape)) for operand in instruction.operands]
             writes = _sizes(instruction.shape)

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
+from gpt_mesh import accelerators
 from gpt_mesh.config import MeshSettings
 from gpt_mesh.planning.hardware import Hardware
 
@@ -15,7 +16,7 @@ def command(arguments: Sequence[str], settings: MeshSettings, hardware: Hardware
     words = ["gpt-mesh", "train", *arguments]
     if hardware is None:
         return shlex.join(words)
-    hosts = 1 if is_pod(hardware) else hosts_of(hardware)  # One process drives a whole pod.
+    hosts = hosts_of(hardware)
     own = hardware.count // hosts
     # Keys that were written for another machine would stop the run, or leave devices idle.
     if settings.device.upper() not in ("AUTO", hardware.kind):
@@ -24,9 +25,12 @@ def command(arguments: Sequence[str], settings: MeshSettings, hardware: Hardware
         words.append(f"device_count={own}")
     if settings.tpu and hardware.kind != "TPU":
         words.append("tpu=null")
+    if is_pod(hardware):
+        name = shlex.quote(settings.tpu) if settings.tpu else '"$TPU_NAME"'
+        return accelerators.on_workers(name, words)
     if hosts > 1:
         words[:0] = ["srun", "--nodes", str(hosts), "--ntasks-per-node", "1", "--gpus-per-node", str(own)]
-    return shlex.join(words) + (' --tpu "$TPU_NAME"' if is_pod(hardware) and not settings.tpu else "")
+    return shlex.join(words)
 
 
 def hosts_of(hardware: Hardware) -> int:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from gpt_mesh import runtime
 from gpt_mesh.config import Config
 from gpt_mesh.config.layout import Layout
-from gpt_mesh.mesh.hardware import compute_capability, fastest_precision, find_devices
+from gpt_mesh.mesh.hardware import fastest_precision, find_devices
 from gpt_mesh.mesh.programs import Devices, Mesh
-from gpt_mesh.mesh.tpu import TpuDevices, TpuMesh
+from gpt_mesh.mesh.xla import XlaMesh
 from gpt_mesh.planning.hardware import Hardware, found_hardware
 from gpt_mesh.planning.precision import Stored, fitted, in_float32
 from gpt_mesh.planning.storage import precision_of
@@ -22,9 +22,9 @@ class Machine:
             devices.count,
             devices.memory,
             devices.description,
-            fastest_precision(devices.kind),
+            fastest_precision(devices),
             runtime.cores() / len(devices.names),
-            compute_capability(devices.kind),
+            devices.capability,
         )
         self.hardware: Hardware = replace(hardware, per_host=len(devices.names))
 
@@ -39,13 +39,11 @@ class Machine:
         # Only the first process reads the whole model, and so the others cannot disagree.
         widens = self.devices.is_chief and fitted(self.hardware, self._config, stored) != self.hardware
         if self.devices.processes > 1:
-            mesh = self.mesh(self._config, Layout((("x", self.devices.count),)))
+            mesh = self.mesh(Layout((("x", self.devices.count),)))
             widens = mesh.sum_over_processes(widens)[0] > 0
         if widens:
             self.hardware = in_float32(self.hardware)
         return widens
 
-    def mesh(self, config: Config, layout: Layout) -> Mesh:
-        if isinstance(self.devices, TpuDevices):
-            return TpuMesh(self.devices, layout, config.run.iterations)
-        return Mesh(self.devices, layout)
+    def mesh(self, layout: Layout) -> Mesh:
+        return (XlaMesh if self.devices.replicas else Mesh)(self.devices, layout)

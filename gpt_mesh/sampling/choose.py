@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpt_mesh.mesh.jit import JitMode, always_fused, compiled, current_mode
+from gpt_mesh.mesh.jit import JitMode, always_fused, current_mode
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.ops import random
 from gpt_mesh.sampling.options import SamplingOptions
@@ -48,7 +48,7 @@ def choose(
         return _draw(x, keys, positions)
 
     is_greedy = tf.equal(fed.temperature, 0) | tf.equal(fed.top_p, 0) | tf.equal(fed.top_k, 1)
-    return _branch(is_greedy, lambda: tf.argmax(logits, 1, tf.int32), drawn)
+    return tf.cond(is_greedy, lambda: tf.argmax(logits, 1, tf.int32), drawn)
 
 
 def with_seen(numbers: tf.Tensor, seen: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
@@ -76,19 +76,8 @@ def _hash_terms(ids: Any, positions: Any) -> Any:
     return square * square % _PRIME * x % _PRIME
 
 
-def _branch(condition: tf.Tensor, if_true: Callable, if_false: Callable) -> tf.Tensor:
-    """As with `jit.loop`, XLA's clusters lie inside the branches."""
-
-    def run(branch: Callable) -> tf.Tensor:
-        with compiled(True):
-            return branch()
-
-    with compiled(False):
-        return tf.cond(condition, lambda: run(if_true), lambda: run(if_false))
-
-
 def _only_if(condition: tf.Tensor, function: Callable, x: tf.Tensor) -> tf.Tensor:
-    return _branch(condition, lambda: function(x), lambda: x)
+    return tf.cond(condition, lambda: function(x), lambda: x)
 
 
 def _penalizes(fed: Numbers) -> tf.Tensor:

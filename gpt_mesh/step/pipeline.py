@@ -8,8 +8,9 @@ All stages run one program. In tick t of a pipeline of S stages, stage s takes
     its layers backward             t - 2 (S - 1) + s
     the embedding's gradient        t - 2 (S - 1)
 
-So a stage holds the activations of at most 2 S - 1 micro-batches. Every stage computes the embedding and the head,
-where it would otherwise wait, and no parameter's gradient has to cross between them.
+So a stage holds the activations of at most 2 S - 1 micro-batches. It sends only to its neighbours. Every stage goes
+through the embedding and the head, where it would otherwise wait; those of the first and the last count, and their
+gradients are summed once a step. If the layout splits the vocabulary over the stages, all of them share that work.
 
 A part is skipped only when no stage needs it, so that all devices reach the same collectives. A stage that has no
 micro-batch yet, or none left, goes through the motions with a gradient of zero.
@@ -19,6 +20,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from gpt_mesh.config.layout import Layout
 from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.shim import mtf, tf
@@ -26,7 +28,7 @@ from gpt_mesh.mesh.spmd import Slice
 from gpt_mesh.mesh.stacks import Rows
 from gpt_mesh.ops.graph import needed_of
 from gpt_mesh.ops.operation import DeviceContext, slice_shape, value_of
-from gpt_mesh.ops.scan import Carry, Loop, Saved, from_stage_before, grouped, lower_all
+from gpt_mesh.ops.scan import Carry, Loop, Saved, grouped, lower_all
 from gpt_mesh.ops.weights import AccumulateGrad
 from gpt_mesh.placement.weights import DeviceWeights
 from gpt_mesh.step.graph import TrainingGraph
@@ -37,9 +39,17 @@ def in_flight(stages: int, micro_batches: int) -> int:
     return min(2 * stages - 1, micro_batches + stages - 1)
 
 
+def shares_ends(layout: Layout) -> bool:
+    """Whether each stage holds a part of the embedding and the head."""
+    return not set(layout.axes_of("layers")).isdisjoint(layout.axes_of("vocab", "embed_sequence"))
+
+
 class _State(NamedTuple):
-    outputs: tf.Tensor  # Of every stage's last forward pass, stacked.
-    gradients: tf.Tensor  # The same for the backward pass.
+    output: tf.Tensor  # Of this stage's last forward pass.
+    gradient: tf.Tensor  # The same for the backward pass.
+    received: tuple[
+        tf.Tensor, tf.Tensor
+    ]  # The output of the stage before, and the gradient of the stage after.
     dy: tf.Tensor  # The head's gradient.
     saved: list[Rows]  # A ring of the activations of the last few ticks.
     stacks: dict[str, Any]  # The totals of the layers' gradients, as rows.
@@ -61,7 +71,7 @@ class Pipeline:
         self._batch_at, self._scale = batch_at, scale
         self._axes = device.layout.axes_of("layers")
         self._stage, self._last = device.index(self._axes), device.layout.count(self._axes) - 1
-        self._count = graph.batching.count
+        self._count, self._shares_ends = graph.batching.count, shares_ends(device.layout)
         self._slots = in_flight(self._last + 1, self._count)
 
         items = grouped(graph.graph.needed([graph.losses]), [graph.losses])
@@ -84,12 +94,15 @@ class Pipeline:
         def tick(number: tf.Tensor, state: _State) -> tuple:
             for part, start, stop in parts:
                 state = jit.when((number >= start) & (number < stop), partial(part, number), state)
-            with tf.control_dependencies([state.outputs, state.gradients, *state.totals.values()]):
+            with tf.control_dependencies([*state.received, *state.totals.values()]):
                 return number + 1, state
 
         _, state = jit.loop(lambda number, _: number < parts[-1][2], tick, (0, self._start()))
-        totals = state.totals | {name: rows.stack(self._passes) for name, rows in state.stacks.items()}
-        return state.loss, DeviceWeights(self._device, self._graph.storage, self._slices, totals)
+        ends = [state.loss, *state.totals.values()]
+        loss, *ends = ends if self._shares_ends else self._device.sum_each(ends, [self._axes] * len(ends))
+        totals = dict(zip(state.totals, ends, strict=True))
+        totals |= {name: rows.stack(self._passes) for name, rows in state.stacks.items()}
+        return loss, DeviceWeights(self._device, self._graph.storage, self._slices, totals)
 
     def _start(self) -> _State:
         layout, graph = self._device.layout, self._graph
@@ -107,33 +120,34 @@ class Pipeline:
         totals = {
             name: tf.zeros(graph.weights[name].slice_shape) for name in graph.trained if name not in stacks
         }
-        all_stages = tf.stack([x] * (self._last + 1))
-        return _State(all_stages, all_stages, x, saved, stacks, totals, tf.zeros([]))
+        return _State(x, x, (x, x), x, saved, stacks, totals, tf.zeros([]))
 
     def _layers_forward(self, tick: tf.Tensor, state: _State) -> _State:
         loop, (embedded,) = self._forward, self._forward.enter.inputs
         first = value_of(self._lower(self._context(tick), [embedded]), embedded)
         # A stage that the first micro-batch has not reached takes the embedding too, which keeps its numbers finite.
-        x = from_stage_before(state.outputs, tf.minimum(self._stage, tick), first)
+        x = tf.where(tf.minimum(self._stage, tick) > 0, state.received[0], first)
         run = self._context(tick - self._stage)
         given = loop.given(self._lower(run, loop.captured))
         x, saved, *_ = loop.passes(run, given, (), Carry(x, state.saved, {}, {}), self._first_row(tick))
-        return state._replace(outputs=self._exchange(x), saved=saved)
+        received = self._device.collectives.next(x, self._axes), state.received[1]
+        return state._replace(output=x, received=received, saved=saved)
 
     def _head(self, tick: tf.Tensor, state: _State) -> _State:
-        graph, run = self._graph, self._context(tick - self._last, state.totals)
+        counts = 1.0 if self._shares_ends else tf.cast(tf.equal(self._stage, self._last), tf.float32)
+        graph, run = self._graph, self._context(tick - self._last, state.totals, counts)
         wanted = [loop.enter.inputs[0] for loop in self._backward]
-        given = {self._forward.exit.outputs[0]: Slice(state.outputs[-1])}
+        given = {self._forward.exit.outputs[0]: Slice(self._of_stage(state.output, self._last))}
         lowering = self._lower(run, [graph.losses, *wanted], given, self._head_uses)
         loss = graph.total(self._device, value_of(lowering, graph.losses), self._batch_at(tick - self._last))
         dy = value_of(lowering, wanted[0]) if wanted else state.dy
-        return state._replace(dy=dy, totals=run.weights.gradients, loss=state.loss + loss)
+        return state._replace(dy=dy, totals=run.weights.gradients, loss=state.loss + counts * loss)
 
     def _layers_backward(self, tick: tf.Tensor, state: _State) -> _State:
         (loop,), later = self._backward, self._last - self._stage
         number = tick - 2 * later - self._stage
         is_real = (number >= 0) & (number < self._count)
-        dy = tf.where(is_real, from_stage_before(state.gradients[::-1], later, state.dy), 0.0)
+        dy = tf.where(is_real, tf.where(later > 0, state.received[1], state.dy), 0.0)
         forward_tick = tf.clip_by_value(tick - 2 * later, 0, self._count + self._last - 1)
         run = self._context(forward_tick - self._stage, factor=tf.cast(is_real, tf.float32))
         saved = {
@@ -142,13 +156,13 @@ class Pipeline:
         }
         given = loop.given(self._lower(run, loop.captured, saved))
         dx, _, stacks, _ = loop.passes(run, given, state.stacks, Carry(dy, [], state.stacks, {}))
-        return state._replace(gradients=self._exchange(dx), stacks=stacks)
+        received = state.received[0], self._device.collectives.previous(dx, self._axes)
+        return state._replace(gradient=dx, received=received, stacks=stacks)
 
     def _embedding_backward(self, tick: tf.Tensor, state: _State) -> _State:
         run = self._context(tick - 2 * self._last, state.totals)
-        self._lower(
-            run, [], {self._backward[0].exit.outputs[0]: Slice(state.gradients[0])}, self._embedding_uses
-        )
+        given = {self._backward[0].exit.outputs[0]: Slice(self._of_stage(state.gradient, 0))}
+        self._lower(run, [], given, self._embedding_uses)
         return state._replace(totals=run.weights.gradients)
 
     def _context(
@@ -176,6 +190,6 @@ class Pipeline:
     def _first_row(self, tick: tf.Tensor) -> tf.Tensor:
         return tick % self._slots * self._passes
 
-    def _exchange(self, x: tf.Tensor) -> tf.Tensor:
-        """A gather serves both the next stage and the head or the embedding, which all stages compute."""
-        return self._device.gather(x[None], self._axes, 0)
+    def _of_stage(self, x: tf.Tensor, stage: int) -> tf.Tensor:
+        """What the head or the embedding takes from the stage next to it."""
+        return (self._device.broadcast if self._shares_ends else self._device.only_on)(x, self._axes, stage)

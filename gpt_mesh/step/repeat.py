@@ -10,8 +10,23 @@ from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.programs import Function, Ref
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.placement.model import pad_rows
+from gpt_mesh.step.graph import TrainingGraph
 from gpt_mesh.step.program import TrainStep
 from gpt_mesh.step.records import Metrics
+
+_MOST_STEPS = 100  # Each step's batch stays on the device until the call ends.
+
+
+def steps_per_call(graph: TrainingGraph, kind: str) -> int:
+    """The host decides the loss scale between steps, so float16 takes one."""
+    return (
+        min(graph.config.run.iterations, _MOST_STEPS) if kind == "TPU" and graph.precision != "float16" else 1
+    )
+
+
+def signature(step: TrainStep, size: int) -> dict[str, Any]:
+    steps = {name: tf.TensorSpec([size, *x.shape], x.dtype) for name, x in step.signature().items()}
+    return {"count": tf.TensorSpec([], tf.int32), "steps": steps}
 
 
 def repeated(step: TrainStep) -> Function:

@@ -5,6 +5,7 @@ import math
 from gpt_mesh.checkpoint.hugging_face.config import config_of
 from gpt_mesh.config import Config
 from gpt_mesh.errors import InputError
+from gpt_mesh.planning import advice
 from gpt_mesh.planning.plan import Plan
 from gpt_mesh.session import Session
 
@@ -32,6 +33,7 @@ def describe(session: Session, plan: Plan, has_input_fn: bool, last_step: int) -
         "saves": config.run.init_from and _saves(session),
         "folder": config.model_path + origin,
         "export": _export(config),
+        "speed": advice.cost_of_determinism(plan),
     }
     return "\n".join(f"{label:8} {text}" for label, text in lines.items() if text)
 

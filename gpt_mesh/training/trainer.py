@@ -54,8 +54,7 @@ class Trainer:
         self._boundaries = Boundaries(eos_id, graph.config.data.restart_positions)
         self._boundary_columns = graph.boundary_columns
         self._step, self._scales_loss = TrainStep(graph), graph.precision == "float16"
-        # The host decides the loss scale between steps, so float16 takes one step a call.
-        self.steps_per_call = 1 if self._scales_loss else mesh.steps_per_call
+        self.steps_per_call = repeat.steps_per_call(graph, mesh.devices.kind)
         scratch = {name: mesh.variable(sharding) for name, sharding in self._step.scratch.items()}
         function = self._step if self.steps_per_call == 1 else repeat.repeated(self._step)
         self._program = mesh.program(function, {**state, **scratch})

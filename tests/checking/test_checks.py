@@ -1,3 +1,4 @@
+import ctypes.util
 import json
 import os
 import shutil
@@ -37,10 +38,12 @@ def only(monkeypatch, *names):
     monkeypatch.setattr(checks._Checks, "by_name", lambda self: {name: by_name(self)[name] for name in names})
 
 
-def test_four_virtual_devices_pass_and_nothing_is_left_behind(capsys):
-    status, out, _ = command(capsys, "check", "device_count=4", "n_layer=1", "n_embd=32", "--json")
+@pytest.mark.parametrize("device", ["xla-cpu", pytest.param("cpu", marks=pytest.mark.long)])
+def test_four_virtual_devices_pass_and_nothing_is_left_behind(capsys, device):
+    keys = f"device={device}", "device_count=4", "n_layer=1", "n_embd=32"
+    status, out, _ = command(capsys, "check", *keys, "--json")
     assert (status, verdicts(out)) == (0, dict.fromkeys(STANDARD, True))
-    assert "tokens/s" in out and "4 x CPU" in out and "tensorflow 2." in out
+    assert "tokens/s" in out and f"4 x {device.upper()}" in out and "tensorflow 2." in out
     assert not list(Path().iterdir())
 
 
@@ -91,10 +94,11 @@ def test_a_key_that_no_check_would_use_is_refused(capsys, key, message):
 
 @pytest.mark.long
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
-def test_twelve_processes_pass():
+@pytest.mark.parametrize("device", ["cpu", "xla-cpu"])
+def test_twelve_processes_pass(device):
     launch = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 12]
     with private_network() as network:
-        arguments = "check", "n_layer=1", "n_embd=32", "--json"
+        arguments = "check", f"device={device}", "n_layer=1", "n_embd=32", "--json"
         ((out, _),) = finish(
             [network.start([*launch, sys.executable, "-m", "gpt_mesh", *arguments])], seconds=1800
         )
@@ -102,14 +106,15 @@ def test_twelve_processes_pass():
 
 
 @pytest.mark.skipif(
-    not Path("/dev/nvidia0").exists() or os.environ["GPT_MESH_TEST_GPUS"] in ("", "-1"), reason="needs a GPU"
+    not ctypes.util.find_library("cuda") or os.environ["GPT_MESH_TEST_GPUS"] in ("", "-1"),
+    reason="needs a GPU",
 )
 def test_this_machines_gpus_pass():
-    hidden = "CUDA_VISIBLE_DEVICES", "XLA_FLAGS", "TF_XLA_FLAGS"
+    hidden = "CUDA_VISIBLE_DEVICES", "XLA_FLAGS", "TF_XLA_FLAGS", "JAX_PLATFORMS"
     environment = {name: value for name, value in os.environ.items() if name not in hidden}
     if (visible := os.environ["GPT_MESH_TEST_GPUS"]) != "all":
         environment["CUDA_VISIBLE_DEVICES"] = visible
     out, err = process("check", "--json", env=environment).communicate()
-    if "cannot load its CUDA libraries" in err:
+    if "is not installed" in err:
         pytest.skip('needs pip install ".[gpu]"')
     assert " x GPU" in out and all(verdicts(out).values()), (out, err)

@@ -9,8 +9,6 @@ import pytest
 import torch
 import transformers
 from checkpoint.test_hugging_face import COMMON, FAMILIES, IDS, edit_config, logits_of, saved
-from mesh.replicas import ReplicaMesh
-from mesh.test_accelerator_forms import needs_xla
 from support import TWO_BY_TWO, gradients_of, perturbed, random_ids, relative_error, small, trained
 
 from gpt_mesh import Config, Estimator, InputError
@@ -24,7 +22,6 @@ from gpt_mesh.model import parameters_of
 from gpt_mesh.model.rotary import rotation
 from gpt_mesh.ops.attention import cudnn
 from gpt_mesh.ops.attention.blockwise import AttentionOptions
-from gpt_mesh.planning import machine
 
 NEW = ["llama3", "qwen2", "gpt_neox", "gemma2", "gemma3"]
 LAYOUTS = {
@@ -107,7 +104,6 @@ def test_a_family_trains_scores_and_samples_in_a_loop_on_any_layout(family, layo
     assert_same_text(estimator, model)
 
 
-@needs_xla
 @pytest.mark.parametrize("family", ["gemma2", *map(long, ["qwen2", "gpt_neox", "gemma3"])])
 def test_a_gpus_step_has_the_gradients_of_transformers(family, as_gpus):
     model = saved(family)
@@ -115,22 +111,21 @@ def test_a_gpus_step_has_the_gradients_of_transformers(family, as_gpus):
     assert_same_step(Estimator.load("theirs"), model)
 
 
-@needs_xla
 @pytest.mark.long
 @pytest.mark.parametrize("devices", ["gpus", "tpu"])
 @pytest.mark.parametrize("family", ["qwen2", "gpt_neox", "gemma2", "gemma3"])
-def test_a_family_follows_transformers_on_a_mesh_of_accelerators(family, devices, as_gpus, monkeypatch):
+def test_a_family_follows_transformers_on_a_mesh_of_accelerators(family, devices, as_gpus):
     model = saved(family)
-    as_gpus() if devices == "gpus" else monkeypatch.setattr(machine, "Mesh", ReplicaMesh)
-    estimator = Estimator.load("theirs", **TWO_BY_TWO)
+    if devices == "gpus":
+        as_gpus()
+    estimator = Estimator.load("theirs", **TWO_BY_TWO, device="xla-cpu")
     assert_same_step(estimator, model)
-    if devices == "gpus":  # The stand-in for a TPU runs only training steps.
-        assert_same_scores(estimator, model)
-        assert_same_text(estimator, model)
+    assert_same_scores(estimator, model)
+    assert_same_text(estimator, model)
 
 
 def test_capped_scores_do_not_go_to_cudnn():
-    with jit.tracing(jit.JitMode.WHOLE, jit.Gpu(None, frozenset({9}))):
+    with jit.targeting(jit.JitMode.WHOLE, jit.Gpu(frozenset({9}))):
         usable = [
             cudnn.usable(
                 AttentionOptions(0.125, None, 0.0, True, cap), (2, 4, 1, 128, 64), tf.bfloat16, False

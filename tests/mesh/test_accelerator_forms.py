@@ -1,19 +1,21 @@
-"""What a TPU or a GPU would run, executed here."""
+"""What a TPU or a GPU would run, launched as it would be there."""
 
 import dataclasses
-import functools
+import re
 
 import numpy as np
 import pytest
-from mesh.replicas import ReplicaMesh
-from support import DROPOUT, TWO_BY_TWO, assert_same_run, metrics_of, small, trained
-from tensorflow.python.eager import context
+from support import DROPOUT, TWO_BY_TWO, XLA, assert_same_run, metrics_of, random_input_fn, small, trained
 
-from gpt_mesh import Estimator, InputError, accelerators
-from gpt_mesh.mesh import hardware, tpu
+from gpt_mesh import Estimator, Hook, InputError
+from gpt_mesh.config.layout import Layout
+from gpt_mesh.estimator import session_of
+from gpt_mesh.mesh import hardware, pjrt
 from gpt_mesh.mesh.jit import JitMode
-from gpt_mesh.mesh.shim import tf
 from gpt_mesh.planning import machine
+from gpt_mesh.planning.compile import lowered
+from gpt_mesh.planning.hardware import named_hardware
+from gpt_mesh.planning.plan import make_plan
 
 NUMBERS = {**DROPOUT, "train_batch_size": 6}
 PLACEMENTS = {
@@ -28,114 +30,90 @@ PLACEMENTS = {
 }
 
 
-needs_xla = pytest.mark.skipif(
-    not hardware.has_cpu_compiler(), reason="TensorFlow's TPU build has no XLA for CPUs"
-)
+def test_several_steps_a_call_as_on_a_tpu_follow_the_cpu(one_device, monkeypatch):
+    one_device.run(NUMBERS)
+    monkeypatch.setattr("gpt_mesh.step.repeat.steps_per_call", lambda graph, kind: 2)
+    one_device.check(NUMBERS, PLACEMENTS["gpt3"] | XLA)
 
 
-def use_jit_mode(monkeypatch, jit_mode):
-    monkeypatch.setattr(
-        machine,
-        "find_devices",
-        lambda *args: dataclasses.replace(hardware.find_devices(*args), jit_mode=jit_mode),
+@pytest.mark.parametrize("layout", ["layers:x,vocab:x,heads:y,intermediate_expanded:y", "layers:x,batch:y"])
+def test_stages_follow_the_cpu(one_device, layout):
+    one_device.check({**NUMBERS, "n_layer": 2}, {**TWO_BY_TWO, **XLA, "layout": layout})
+
+
+def test_stages_send_to_their_neighbours_alone():
+    config = small(n_layer=4, mesh_shape="x:4", layout="layers:x", iterations=1)
+    text = str(
+        pjrt.arguments_of(
+            lowered(make_plan(config, named_hardware("v5e-4"))).hlo, {}, pjrt.cpus(4, None), {}
+        )[0]
     )
+    pairs = set(re.findall(r"source_target_pairs = dense<(.*?)>", text))
+    assert pairs == {"[[0, 1], [1, 2], [2, 3], [3, 0]]", "[[0, 3], [1, 0], [2, 1], [3, 2]]"}
+    # What is summed is flat: gradients and metrics, and no activations.
+    sums = re.findall(r"(?s)stablehlo.all_reduce.*?\}\) : \(tensor<(\w+)>", text)
+    assert sums and not any("x16x32" in shape for shape in sums) and "all_gather" not in text
 
 
-@needs_xla
-@pytest.mark.parametrize(
-    ("placement", "iterations"), [pytest.param("tensor", 1, marks=pytest.mark.long), ("gpt3", 2)]
-)
-def test_the_whole_xla_step_on_four_replicas_follows_the_cpu(one_device, monkeypatch, placement, iterations):
-    one_device.run(NUMBERS)
-    monkeypatch.setattr(machine, "Mesh", ReplicaMesh)
-    monkeypatch.setattr(ReplicaMesh, "steps_per_call", iterations)
-    one_device.check(NUMBERS, PLACEMENTS[placement])
-
-
-@needs_xla
-def test_stages_in_the_whole_xla_step_follow_the_cpu(one_device, monkeypatch):
-    numbers = {**NUMBERS, "n_layer": 2}
-    one_device.run(numbers)
-    monkeypatch.setattr(machine, "Mesh", ReplicaMesh)
-    one_device.check(numbers, {**TWO_BY_TWO, "layout": "layers:x,vocab:x,heads:y,intermediate_expanded:y"})
-
-
-def executed_graphs(action):
-    """The graphs that TensorFlow ran, after XLA's clusters were cut out."""
-    context.enable_run_metadata()
-    try:
-        action()
-        return [
-            graph for each in context.export_run_metadata().function_graphs for graph in each.partition_graphs
-        ]
-    finally:
-        context.disable_run_metadata()
-
-
-@pytest.mark.parametrize("placement", ["tensor", pytest.param("gpt3", marks=pytest.mark.long)])
-def test_the_step_for_several_gpus_is_compiled_and_follows_the_cpu(one_device, as_gpus, placement):
-    one_device.run(NUMBERS)
+@pytest.mark.parametrize("placement", ["one", "tensor", pytest.param("gpt3", marks=pytest.mark.long)])
+def test_gpus_train_score_and_sample_as_the_cpu(one_device, as_gpus, placement):
+    cpu, options = one_device.run(NUMBERS), {"max_new_tokens": 40, "top_p": 0.9, "top_k": 20}
+    expected = cpu.predict("To be", **options), cpu.evaluate(random_input_fn, steps=1)["loss"]
     as_gpus()
-    graphs = executed_graphs(lambda: one_device.check(NUMBERS, PLACEMENTS[placement]))
-    kinds = {node.op for graph in graphs for node in graph.node}
-    assert {"_XlaRun", "CollectiveReduceV2"} <= kinds
-    assert not {kind for kind in kinds if "MatMul" in kind}
+    run = trained(**NUMBERS, **PLACEMENTS.get(placement, {}))
+    assert_same_run(run, cpu)
+    assert run.predict("To be", **options) == expected[0]
+    assert run.evaluate(random_input_fn, steps=1)["loss"] == pytest.approx(expected[1], rel=1e-5)
 
 
-def test_the_backward_pass_does_not_wait_for_the_sums_of_its_buckets(one_device, as_gpus):
-    one_device.run(NUMBERS)
-    as_gpus()
-    graphs = executed_graphs(lambda: one_device.check(NUMBERS, {"device_count": 2, "layout": "batch:x"}))
-    nodes = {node.name: node for node in max(graphs, key=lambda graph: len(graph.node)).node}
+def test_later_steps_update_in_place_and_copy_only_the_batch_and_the_metrics(monkeypatch):
+    calls, places = [], []
 
-    @functools.cache
-    def needs(name):
-        inputs = {each.lstrip("^").partition(":")[0] for each in nodes[name].input}
-        return inputs.union(*map(needs, inputs))
+    class Watch(Hook):
+        def begin(self, estimator):
+            self.estimator = estimator
 
-    runs, sums = (
-        {name for name in nodes if nodes[name].op == op} for op in ("_XlaRun", "CollectiveReduceV2")
-    )
-    # Of a sum, the clusters that are free to run beside it.
-    beside = [{run for run in runs - needs(name) if name not in needs(run)} for name in sums]
-    feeding_later_sums = [runs_ & set().union(*map(needs, sums)) for runs_ in beside]
-    assert sum(len(clusters) >= 2 for clusters in feeding_later_sums) >= 2
+        def after_step(self, metrics):
+            state = session_of(self.estimator).state.values()
+            places.append([variable.slices[0].array.unsafe_buffer_pointer() for variable in state])
+            calls.append("step")
+
+    def recorded(name):
+        function = getattr(pjrt, name)
+
+        def call(value, *rest):
+            calls.append((name, getattr(value, "shape", None)))
+            return function(value, *rest)
+
+        return call
+
+    for name in "load", "put", "get":
+        monkeypatch.setattr(pjrt, name, recorded(name))
+    Estimator(small(**XLA, train_steps=4)).train(random_input_fn, hooks=[Watch()])
+    third = calls[[index for index, call in enumerate(calls) if call == "step"][1] + 1 :]
+    batch = [("put", shape) for shape in [(4, 17), (), (5,), (4, 16)]]
+    assert third[: third.index("step")] == [*batch, ("get", (3,))]
+    assert places[1] == places[2] == places[3]
 
 
-@needs_xla
-@pytest.mark.parametrize("device", ["one_gpu", "plug_in"])
-def test_the_step_for_one_gpu_or_a_plug_in_follows_the_cpu(one_device, monkeypatch, as_gpus, device):
+def test_an_output_that_is_passed_on_is_overwritten_as_a_cache_is():
+    mesh = machine.Machine(small(**XLA)).mesh(Layout())
+    first, second = (mesh.program(lambda device, _, x: {"cache": x["cache"] + 1}, {}) for _ in range(2))
+    states = first([{"cache": np.zeros(64, np.float32)}])
+    place = states[0]["cache"].array.unsafe_buffer_pointer()
+    (state,) = second(second(states))
+    assert state["cache"].array.unsafe_buffer_pointer() == place and set(state["cache"].numpy()) == {3}
+
+
+def test_the_step_for_a_plug_in_follows_the_cpu(one_device, monkeypatch):
+    def find_devices(*arguments):
+        return dataclasses.replace(hardware.find_devices(*arguments), jit_mode=JitMode.OFF)
+
     expected = one_device.run(NUMBERS).predict("To be", max_new_tokens=8, top_p=0.9)
-    as_gpus() if device == "one_gpu" else use_jit_mode(monkeypatch, JitMode.OFF)
+    monkeypatch.setattr(machine, "find_devices", find_devices)
     run = trained(**NUMBERS)
     assert_same_run(run, one_device.run(NUMBERS))
     assert run.predict("To be", max_new_tokens=8, top_p=0.9) == expected
-
-
-@needs_xla
-def test_the_tpu_launcher_drives_a_strategy_several_steps_a_call(one_device, monkeypatch):
-    """A strategy over one CPU stands in for the TPU's; no resolver is made."""
-    one_device.run(NUMBERS)
-    monkeypatch.setattr(tpu, "_strategy", lambda name: tf.distribute.MirroredStrategy(["CPU:0"]))
-    monkeypatch.setattr(tpu, "run_pure", tf.function(tpu.run_pure, jit_compile=True, autograph=False))
-    one_device.check(NUMBERS, {"tpu": "stand-in", "iterations": 2})
-
-
-def test_a_tpu_that_is_not_there_is_an_error_before_any_connection(monkeypatch):
-    monkeypatch.setattr(tpu, "_strategy", lambda name: pytest.fail("It tried to connect."))
-    with pytest.raises(InputError, match="no TPU on this machine"):
-        trained(device="tpu")
-
-
-def test_a_gpu_without_its_libraries_is_never_a_silent_cpu_run(monkeypatch):
-    cpus = tf.config.list_physical_devices("CPU")
-    monkeypatch.setattr(
-        tf.config, "list_physical_devices", lambda kind=None: cpus if kind in (None, "CPU") else []
-    )
-    monkeypatch.setattr(accelerators, "nvidia_gpu_present", lambda: True)
-    with pytest.raises(InputError, match=r'pip install "tensorflow\[and-cuda\]".*device=cpu'):
-        trained(device="auto")
-    assert len(metrics_of(trained(device="cpu"))) == 3
 
 
 def test_an_absent_plug_in_and_too_many_devices_are_named():
@@ -145,8 +123,8 @@ def test_an_absent_plug_in_and_too_many_devices_are_named():
         Estimator(small(device_count=64)).logits([[1]])
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_sixteen_bits_on_a_mesh_stay_close_to_float32(one_device, precision):
-    run = trained(**NUMBERS, **TWO_BY_TWO, precision=precision, shard_state="all")
+@pytest.mark.parametrize(("precision", "device"), [("bfloat16", "cpu"), ("float16", "xla-cpu")])
+def test_sixteen_bits_on_a_mesh_stay_close_to_float32(one_device, precision, device):
+    run = trained(**NUMBERS, **TWO_BY_TWO, precision=precision, shard_state="all", device=device)
     for key in "loss", "grad_norm":
         np.testing.assert_allclose(metrics_of(run, key), metrics_of(one_device.run(NUMBERS), key), rtol=0.02)

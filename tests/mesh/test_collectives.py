@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import TWO_BY_TWO, trained
+from support import TWO_BY_TWO, small, trained
 
 from gpt_mesh.config.layout import Layout
 from gpt_mesh.errors import RunError
@@ -12,6 +12,7 @@ from gpt_mesh.mesh import collectives, probe, programs
 from gpt_mesh.mesh.jit import JitMode
 from gpt_mesh.mesh.programs import Devices, Mesh
 from gpt_mesh.mesh.shim import tf
+from gpt_mesh.planning.machine import Machine
 
 LINE = Layout((("x", 3),))
 
@@ -22,54 +23,46 @@ def nothing_proven(monkeypatch):
     monkeypatch.setattr(collectives, "_group_keys", {})  # TensorFlow binds each to its devices.
 
 
-def shuffled(kind):
+def shuffled():
     """A cycle, so that the order and its inverse differ."""
-    return Mesh(Devices(kind, {0: "CPU:1", 1: "CPU:2", 2: "CPU:0"}, 3, JitMode.OFF), LINE)
+    return Mesh(Devices("CPU", {0: "CPU:1", 1: "CPU:2", 2: "CPU:0"}, 3, JitMode.OFF), LINE)
 
 
-def like_nccl(input, group_size, instance_key, merge_op, final_op, **group):
-    """ncclReduceScatter: rank r gets block r of the sum. The op has no implementation for CPUs."""
-    group |= {"group_size": group_size}
-    total = tf.raw_ops.CollectiveReduceV2(
-        input=input, instance_key=instance_key, merge_op=merge_op, final_op=final_op, **group
-    )
-    # An all-to-all hands rank r row r, and so tells it its rank.
-    ranks = tf.range(group_size, dtype=tf.float32)
-    rank = tf.raw_ops.CollectiveAllToAllV2(input=ranks, instance_key=next(collectives._next_key), **group)[0]
-    return tf.gather(total, tf.cast(rank, tf.int32))[None]
-
-
-@pytest.mark.parametrize("kind", ["CPU", "GPU"])
-def test_gather_and_scatter_follow_the_meshs_order_whatever_tensorflows(monkeypatch, kind):
-    monkeypatch.setattr(tf.raw_ops, "CollectiveReduceScatterV2", like_nccl)
+def test_gather_and_scatter_follow_the_meshs_order_whatever_tensorflows():
     values = np.float32(np.random.default_rng(0).integers(0, 99, (3, 6, 2)))
 
     def run(device, _, x):
         return device.gather(x, ("x",), 0), device.scatter(x, ("x",), 0)
 
-    for number, (gathered, scattered) in enumerate(shuffled(kind).program(run, {})(list(values))):
+    for number, (gathered, scattered) in enumerate(shuffled().program(run, {})(list(values))):
         np.testing.assert_array_equal(gathered, np.concatenate(values))
         np.testing.assert_array_equal(scattered, np.split(values.sum(0), 3)[number])
 
 
-def test_gpus_scatter_with_nccls_reduce_scatter_and_never_its_all_to_all():
-    token = tf.Variable(0.0)
+@pytest.mark.parametrize("device", ["cpu", "xla-cpu"])
+def test_neighbours_along_an_axis_get_each_others_values(device):
+    mesh = Machine(small(device=device, device_count=6)).mesh(Layout((("x", 3), ("y", 2))))
 
-    def scatter(x):
-        return collectives.RuntimeCollectives(LINE, tf.constant(0), token, "GPU").scatter(x, ("x",))
+    def run(device, _, x):
+        return device.collectives.next(x, ("x",)), device.collectives.previous(x, ("x",))
 
-    traced = tf.function(scatter, autograph=False).get_concrete_function(tf.TensorSpec([3, 5], tf.bfloat16))
-    kinds = {op.type for op in traced.graph.get_operations() if op.type.startswith("Collective")}
-    assert kinds == {"CollectiveGatherV2", "CollectiveReduceScatterV2"}
-    assert (traced.outputs[0].shape, traced.outputs[0].dtype) == ([5], tf.bfloat16)
+    outputs = mesh.program(run, {})(list(np.arange(6, dtype=np.float32)[:, None]))
+    assert [[x.numpy().item() for x in pair] for pair in outputs] == [
+        [4, 2],
+        [5, 3],
+        [0, 4],
+        [1, 5],
+        [2, 0],
+        [3, 1],
+    ]
 
 
-@pytest.mark.parametrize("name", ["gather", "scatter"])
+@pytest.mark.parametrize("name", ["gather", "scatter", "next"])
 def test_the_probe_finds_a_ring_in_another_order(monkeypatch, name):
     in_order = lambda self, axes: collectives._Ring(tf.range(3), tf.range(3))  # noqa: E731
     monkeypatch.setattr(collectives.RuntimeCollectives, "_ring", in_order)
     with pytest.raises(RunError, match=f"A {name} of known float32 values along x .* came back wrong"):
-        shuffled("CPU").verify_collectives([probe.Use(name, ("x",), tf.float32)], LINE)
+        shuffled().verify_collectives([probe.Use(name, ("x",), tf.float32)], LINE)
 
 
 def test_a_wrong_collective_stops_a_run_before_its_first_step(monkeypatch):

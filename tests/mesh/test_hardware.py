@@ -1,143 +1,91 @@
-"""Finding GPUs and TPUs, with a folder for the PCI bus and stand-ins for the TPU's strategy."""
+"""Finding GPUs and TPUs, with a folder for the PCI bus and a list for what PJRT finds."""
 
-import dataclasses
+import importlib.util
 import os
 import types
 
 import pytest
-from support import small, trained
+from support import command, metrics_of, small, trained
 
-from gpt_mesh import Config, InputError, accelerators, environment
+from gpt_mesh import InputError, accelerators
 from gpt_mesh.errors import RunError
-from gpt_mesh.mesh import hardware, tpu
-from gpt_mesh.mesh.faults import plain_errors
+from gpt_mesh.mesh import cluster, faults, hardware, pjrt
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.planning.hardware import GIB
 from gpt_mesh.planning.machine import Machine
-from gpt_mesh.planning.plan import make_plan
-
-# Vendor, device and subsystem, as JAX and tpu-info know them.
-CHIPS = {
-    "v2": ("0x1ae0", "0x0027", "0x004e"),
-    "v3": ("0x1ae0", "0x0027", "0x004f"),
-    "v4": ("0x1ae0", "0x005e", "0x0000"),
-    "v5e": ("0x1ae0", "0x0063", "0x0000"),
-    None: ("0x1ae0", "0x0042", "0x0058"),  # A network card.
-}
 
 
 @pytest.fixture
-def attach(monkeypatch, tmp_path):
-    def put(generation):
-        (tmp_path / "pci/0").mkdir(parents=True)
-        for name, value in zip(("vendor", "device", "subsystem_device"), CHIPS[generation], strict=True):
-            (tmp_path / "pci/0" / name).write_text(value + "\n")
-
+def attach_a_tpu(monkeypatch, tmp_path):
+    (tmp_path / "pci/0").mkdir(parents=True)
+    for name, value in {"vendor": "0x1ae0", "device": "0x0063", "subsystem_device": "0x0000"}.items():
+        (tmp_path / "pci/0" / name).write_text(value + "\n")
     monkeypatch.setattr(accelerators, "_PCI", tmp_path / "pci")
-    return put
 
 
 @pytest.fixture
-def variables(monkeypatch):
-    """An empty environment."""
-    monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr(environment, "_added", set())
-    return os.environ
+def found(monkeypatch):
+    """Has PJRT find these devices in each of the processes, of which this is the last."""
+
+    def find(kind, count, processes=1, **fields):
+        client = types.SimpleNamespace(process_index=lambda: processes - 1)
+        fields |= {"client": client, "device_kind": kind, "memory_stats": lambda: None}
+        devices = [
+            types.SimpleNamespace(id=n, process_index=n // count, **fields) for n in range(count * processes)
+        ]
+        monkeypatch.setattr(pjrt, "accelerators", lambda *_: devices)
+
+    monkeypatch.setattr(hardware, "missing_runtime", lambda kind: None)
+    monkeypatch.setattr(cluster, "_settled", [])
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    return find
 
 
-def eight_cores(monkeypatch, kind=None):
-    client = types.SimpleNamespace(accelerator_type=lambda: kind)
-    strategy = types.SimpleNamespace(
-        extended=types.SimpleNamespace(worker_devices=["CPU:0"] * 8),
-        cluster_resolver=types.SimpleNamespace(_cloud_tpu_client=client),
+@pytest.mark.parametrize(
+    ("kind", "gib"), [("TPU v2", 8), ("TPU v4", 32), ("TPU v5 lite", 16), ("TPU v5", 95), ("TPU v6 lite", 32)]
+)
+def test_a_pods_worker_gets_its_place_and_its_generation_from_its_chips(attach_a_tpu, found, kind, gib):
+    found(kind, 4, processes=2)
+    machine = Machine(small(tpu="pod"))
+    assert (list(machine.devices.names), machine.devices.count) == ([4, 5, 6, 7], 8)
+    assert (machine.hardware.memory, cluster.process_place()) == (gib * GIB, (1, 2))
+
+
+def test_away_from_a_tpu_its_name_gives_the_command_that_starts_its_workers(capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["/bin/gpt-mesh", "train", "tiny", "--tpu", "pod"])
+    status, _, err = command(capsys, "train", "tiny", "--tpu", "pod")
+    assert status == 2
+    assert (
+        "\ngcloud compute tpus tpu-vm ssh pod --worker=all --command 'gpt-mesh train tiny --tpu pod'" in err
     )
-    monkeypatch.setattr(tpu, "_strategy", lambda name: strategy)
+    with pytest.raises(InputError, match="no TPU on this machine"):
+        trained(device="tpu")
 
 
-@pytest.mark.parametrize(
-    ("chip", "kind", "name", "gib"),
-    [
-        ("v2", None, "pod", 8),
-        ("v3", None, "pod", 16),
-        (None, "v5p-16", "pod", 95),
-        (None, None, "my-v4-16", 32),
-    ],
-)
-def test_a_tpus_generation_gives_its_memory(monkeypatch, attach, chip, kind, name, gib):
-    attach(chip)
-    eight_cores(monkeypatch, kind)
-    assert Machine(small(tpu=name)).hardware.memory == gib * GIB
+def test_a_tpu_without_its_runtime_is_never_a_silent_cpu_run(attach_a_tpu, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(InputError, match=r'pip install ".\[tpu\]".*device=cpu'):
+        Machine(small())
 
 
-def test_a_tpu_of_unknown_generation_says_so_and_gets_micro_batches_that_fit(monkeypatch, attach, capsys):
-    eight_cores(monkeypatch)
-    config = Config.load("gpt2_small", tpu="pod", mesh_shape="x:8", layout="batch:x")
-    plan = make_plan(config, Machine(config).hardware)
-    assert "TPU_ACCELERATOR_TYPE" in capsys.readouterr().err
-    assert plan.batching.count > 1 and 8 * GIB < plan.estimate.memory <= 16 * GIB
+def test_nor_is_a_gpu_that_only_its_driver_shows_as_under_wsl(monkeypatch):
+    monkeypatch.setattr(accelerators, "visible_gpus", lambda: ["a"])
+    assert len(metrics_of(trained(device="cpu"))) == 3
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(InputError, match=r'pip install ".\[gpu\]".*device=cpu'):
+        Machine(small())
 
 
-def test_a_tpu_that_is_present_and_unused_is_an_error(attach):
-    attach("v5e")
-    with pytest.raises(InputError, match=r"has a TPU.*TPU build.*device=cpu"):
-        trained()
-
-
-def test_a_missing_api_client_is_not_answered_with_cloud_tpu_client(monkeypatch):
-    def refuse(name):
-        raise RuntimeError(
-            "Missing runtime dependency on the Google API client. Run `pip install cloud-tpu-client`"
-        )
-
-    monkeypatch.setattr(tpu, "_strategy", refuse)
-    with pytest.raises(InputError, match=r"pip install google-api-python-client oauth2client$"):
-        Machine(small(tpu="pod"))
-
-
-@pytest.mark.parametrize(
-    ("chip", "name", "expected"),
-    [
-        ("v4", None, set()),
-        ("v5e", "local", {"NEXT_PLUGGABLE_DEVICE_USE_C_API", "TF_PLUGGABLE_DEVICE_LIBRARY_PATH"}),
-        ("v5e", "my-pod", {"TPU_LOAD_LIBRARY"}),
-        (None, None, {"TPU_LOAD_LIBRARY"}),
-    ],
-)
-def test_the_tpu_build_gets_the_variables_that_its_machine_needs(
-    monkeypatch, tmp_path, attach, variables, chip, name, expected
-):
-    for path in "libtpu/__init__.py", "tensorflow_tpu-2.20.0.dist-info/METADATA":
-        (tmp_path / path).parent.mkdir()
-        (tmp_path / path).write_text("Version: 2.20.0\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    attach(chip)
-    environment.name_tpu(name)
-    environment.prepare()
-    assert {key for key in variables if "PLUGGABLE" in key or "LOAD_LIBRARY" in key} == expected
-    assert variables.get("TF_PLUGGABLE_DEVICE_LIBRARY_PATH") in (None, str(tmp_path / "libtpu/libtpu.so"))
-
-
-def test_a_gpu_is_deterministic_unless_the_config_or_the_users_own_flag_says_otherwise(
-    monkeypatch, variables
-):
-    monkeypatch.setattr(accelerators, "nvidia_gpu_present", lambda: True)
-    variables |= {"XLA_FLAGS": "--xla_gpu_enable_triton_gemm=true", "GCS_READ_CACHE_MAX_SIZE_MB": "9"}
-    environment.prepare()
-    assert variables["XLA_FLAGS"].split() == [
-        "--xla_gpu_enable_triton_gemm=true",
-        "--xla_gpu_deterministic_ops=true",
+@pytest.mark.parametrize(("capability", "precision"), [("7.5", "float16"), ("12.0", "bfloat16")])
+def test_gpus_take_memory_as_they_need_it_and_meet_on_loopback(found, monkeypatch, capability, precision):
+    monkeypatch.setattr(accelerators, "visible_gpus", lambda: ["a", "b"])
+    found("NVIDIA GPU", 2, compute_capability=capability)
+    machines = [Machine(small(precision="auto", deterministic=wanted)) for wanted in (False, True)]
+    assert [(one.precision, one.devices.gpu.deterministic) for one in machines] == [
+        (precision, False),
+        (precision, True),
     ]
-    assert (variables["GCS_READ_CACHE_BLOCK_SIZE_MB"], variables["GCS_READ_CACHE_MAX_SIZE_MB"]) == ("4", "9")
-    environment.allow_nondeterminism()
-    assert variables["XLA_FLAGS"].split() == ["--xla_gpu_enable_triton_gemm=true"]
-
-
-def test_determinism_that_the_process_has_given_up_is_refused(monkeypatch):
-    Machine(small())
-    monkeypatch.setitem(hardware._started, "deterministic", False)
-    monkeypatch.setattr(hardware, "_device_kind", lambda settings: "GPU")
-    with pytest.raises(InputError, match="deterministic: was false for an earlier model"):
-        hardware.find_devices(dataclasses.replace(small().mesh, deterministic=True), "unused")
+    assert (os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"], os.environ["NCCL_SOCKET_IFNAME"]) == ("false", "=lo")
 
 
 def test_float32_matmuls_are_not_rounded():
@@ -149,10 +97,8 @@ def test_float32_matmuls_are_not_rounded():
     )
 
 
-@pytest.mark.parametrize(
-    ("message", "advice"),
-    [("NCCL: invalid usage.", "GPU of its own"), ("Serialized cache key does not match.", "Remove .*xla")],
-)
-def test_faults_of_nccl_and_of_the_cache_are_explained(message, advice):
-    with pytest.raises(RunError, match=advice), plain_errors():
-        raise tf.errors.InternalError(None, None, message)
+def test_faults_of_memory_nccl_and_the_cache_are_explained():
+    assert "recompute_grad" in str(faults.of_xla(RuntimeError("RESOURCE_EXHAUSTED: Out of memory")))
+    assert "GPU of its own" in str(faults.of_xla(RuntimeError("INTERNAL: NCCL operation failed")))
+    with pytest.raises(RunError, match=r"Remove .*xla"), faults.plain_errors():
+        raise tf.errors.InternalError(None, None, "Serialized cache key does not match.")

@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 from mesh.draws import draw
-from support import DROPOUT, TWO_BY_TWO, assert_same_bits, small, trained, weights_of
+from support import DROPOUT, TWO_BY_TWO, assert_same_bits, assert_same_run, small, trained, weights_of
 
 from gpt_mesh import Estimator
 from gpt_mesh.estimator import session_of
@@ -16,13 +16,18 @@ NUMBERS = {**DROPOUT, "train_batch_size": 6}
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GPT_MESH_DRAWS", 4))))
 def test_any_placement_gives_the_numbers_of_one_device(one_device, seed, record_property, request):
     numbers, placement = draw(seed)
+    samples = "mlm_training" in numbers or one_device.run(numbers).predict("To be", max_new_tokens=8)
     one_device.run(numbers)
     # Each device compiles the kernels of each new layout, which takes most of the time. The code is the same without.
     if seed % 4 == 0:
         request.getfixturevalue("compiled_kernels")
     if seed % 4 == 1:
         request.getfixturevalue("as_gpus")()
-    record_property("errors", one_device.check(numbers, placement))
+    device = os.environ.get("GPT_MESH_DEVICE", "xla-cpu" if seed % 4 == 2 else "cpu")
+    run = trained(**numbers | placement, device=device)
+    record_property("errors", assert_same_run(run, one_device.run(numbers)))
+    if "mlm_training" not in numbers and (device == "xla-cpu" or seed % 4 == 1):
+        assert run.predict("To be", max_new_tokens=8) == samples
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from tensorflow.python.eager import context
 
 from gpt_mesh import Estimator
 from gpt_mesh.estimator import session_of
-from gpt_mesh.mesh import hardware, programs, traces
+from gpt_mesh.mesh import programs, traces
 from gpt_mesh.mesh.shim import drop_compiled_kernels, tf
 
 
@@ -44,8 +44,6 @@ def test_traces_that_differ_only_in_a_constant_are_forgotten_too(monkeypatch):
 
 
 def test_compiled_kernels_can_be_dropped_and_come_back():
-    if not hardware.has_cpu_compiler():
-        pytest.skip("TensorFlow's TPU build has no XLA for CPUs")
     device = tf.config.list_logical_devices("CPU")[-1].name  # One that other tests leave alone.
     double = tf.function(lambda x: 2 * x, jit_compile=True, autograph=False)
     for value in 1.0, 2.0:

@@ -21,11 +21,18 @@ def network():
         yield network
 
 
-def test_two_hosts_of_tf_config_match_one_device_and_another_mesh_goes_on(network):
-    hosts = network.start_two("train", text_config_file("hosts", **DROPOUT, **TWO_EACH, train_steps=3))
+@pytest.mark.parametrize("device", ["cpu", "xla-cpu"])
+def test_two_hosts_of_tf_config_match_one_device_and_another_mesh_goes_on(network, device):
+    config = text_config_file("hosts", **DROPOUT, **TWO_EACH, train_steps=3, device=device)
+    with network.ports_seen() as ports:
+        (first, progress), second = finish(network.start_two("train", config))
+    assert ports and all(port.startswith("127.0.0.1:") or "%lo:" in port for port in ports), ports
     expected = Estimator(text_config("alone", **DROPOUT, train_steps=3)).train()
-    (first, progress), second = finish(hosts)
-    assert "4 x CPU" in progress and "2 processes" in progress and "every interface" not in progress
+    assert (
+        f"4 x {device.upper()}" in progress
+        and "2 processes" in progress
+        and "every interface" not in progress
+    )
     assert float(first.split()[-1]) == pytest.approx(metrics_of(expected)[-1]["eval_loss"], abs=2e-4)
     assert second == ("", "")
     resumed = Estimator.load("hosts", device_count=2, mesh_shape="x:2", layout="embd:x").train(max_steps=5)
@@ -33,7 +40,10 @@ def test_two_hosts_of_tf_config_match_one_device_and_another_mesh_goes_on(networ
 
 
 def test_a_stage_on_each_of_two_hosts_matches_one_device(network):
-    numbers, stages = {**DROPOUT, "n_layer": 2}, {"mesh_shape": "x:2", "layout": "layers:x"}
+    numbers, stages = (
+        {**DROPOUT, "n_layer": 2},
+        {"mesh_shape": "x:2", "layout": "layers:x", "device": "xla-cpu"},
+    )
     hosts = network.start_two("train", text_config_file("hosts", **numbers, **stages))
     expected = Estimator(text_config("alone", **numbers)).train()
     (first, progress), _ = finish(hosts)
@@ -56,13 +66,43 @@ def test_mpirun_continues_a_checkpoint_of_one_device(network):
 
 @pytest.mark.long
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
-def test_twelve_processes_with_sharded_state_follow_one_device(network):
+@pytest.mark.parametrize("device", ["cpu", "xla-cpu"])
+def test_twelve_processes_with_sharded_state_follow_one_device(network, device):
     """From eleven on, TensorFlow's order of tasks is not that of their numbers."""
     numbers = {**DROPOUT, "n_embd": 48, "train_batch_size": 12, "train_steps": 10}
-    config = text_config_file("hosts", **numbers, mesh_shape="x:12", layout="batch:x", shard_state="all")
-    launch = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 12]
-    finish([network.start([*launch, sys.executable, "-m", "gpt_mesh", "train", config])])
-    print(assert_same_run(Estimator.load("hosts"), Estimator(text_config("alone", **numbers)).train()))
+    config = text_config_file(
+        "hosts", **numbers, mesh_shape="x:12", layout="batch:x", shard_state="all", device=device
+    )
+    launch = [
+        "mpirun",
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "--bind-to",
+        "none",
+        "-n",
+        12,
+        sys.executable,
+    ]
+    finish([network.start([*launch, "-m", "gpt_mesh", "train", config])], seconds=1200)
+    expected = Estimator(text_config("alone", **numbers)).train()
+    print(assert_same_run(Estimator.load("hosts"), expected))
+    sample = ["sample", "hosts", f"device={device}", "--prompt", "To be", "--max-new-tokens", 8, "--json"]
+    ((out, _),) = finish([network.start([*launch, "-m", "gpt_mesh", *sample])], seconds=1200)
+    assert json.loads(out)["ids"] == expected.predict("To be", max_new_tokens=8)[0]["ids"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs seccomp")
+def test_a_server_is_tied_to_its_interface_before_it_listens(network):
+    program = """
+import socket
+from gpt_mesh.mesh.listening import confined
+
+def start():
+    return socket.create_server(("0.0.0.0", 0)).getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16)
+
+print(confined(start, "lo"), start())
+"""
+    assert finish([network.start([sys.executable, "-c", program])]) == [("b'lo\\x00' b''\n", "")]
 
 
 def test_mpichs_rank_comes_before_that_of_the_slurm_job_around_it():

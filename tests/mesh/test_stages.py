@@ -7,7 +7,6 @@ import shutil
 import numpy as np
 import pytest
 from jax._src.lib import xla_client
-from mesh.test_accelerator_forms import needs_xla
 from support import DROPOUT, assert_same_run, metrics_of, random_ids, random_input_fn, small, trained
 
 from gpt_mesh import Config, Estimator, InputError
@@ -67,7 +66,6 @@ def traced(**placement):
     return plan, xla_client.XlaComputation(lowered(plan)[0]).as_hlo_text()
 
 
-@needs_xla
 def test_only_activations_cross_and_those_that_are_held_do_not_grow_with_the_micro_batches():
     (few, hlo), (many, longer) = traced(train_batch_size=8), traced(train_batch_size=64)
     assert (few.batching.count, many.batching.count) == (8, 64)

@@ -2,12 +2,8 @@
 
 import numpy as np
 import pytest
-from mesh.replicas import ReplicaMesh
-from mesh.test_accelerator_forms import needs_xla
 from model.variants import EXPERTS
 from support import TWO_BY_TWO, assert_same_run, metrics_of, trained
-
-from gpt_mesh.planning import machine
 
 ALL = {
     "attention_types": ["linear"],
@@ -24,7 +20,6 @@ def on_the_cpu(tmp_path_factory):
     return trained(**ALL, model_path=str(tmp_path_factory.mktemp("cpu")))
 
 
-@needs_xla
 @pytest.mark.long
 @pytest.mark.parametrize("placement", [{"tokens_per_mb_per_replica": 32}, SPLIT], ids=["one", "four"])
 def test_the_step_and_the_samples_of_gpus_follow_the_cpu(on_the_cpu, as_gpus, placement):
@@ -35,10 +30,8 @@ def test_the_step_and_the_samples_of_gpus_follow_the_cpu(on_the_cpu, as_gpus, pl
     assert run.predict("To be", max_new_tokens=6) == expected
 
 
-@needs_xla
-def test_the_step_of_a_tpu_follows_the_cpu(on_the_cpu, monkeypatch):
-    monkeypatch.setattr(machine, "Mesh", ReplicaMesh)
-    assert_same_run(trained(**ALL, **SPLIT), on_the_cpu)
+def test_the_step_of_a_tpu_follows_the_cpu(on_the_cpu):
+    assert_same_run(trained(**ALL, **SPLIT, device="xla-cpu"), on_the_cpu)
 
 
 def test_bfloat16_follows_float32(on_the_cpu):

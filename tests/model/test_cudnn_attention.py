@@ -1,19 +1,23 @@
 """cuDNN's attention without a GPU: the call against JAX's, and all around it with a stand-in for the call."""
 
+import dataclasses
 import functools
+import itertools
 import json
 import re
 
+import jax
 import numpy as np
 import pytest
-from mesh.replicas import jax
-from mesh.test_accelerator_forms import needs_xla
 from support import relative_error
 
 from gpt_mesh import ops
 from gpt_mesh.config.layout import Layout
-from gpt_mesh.mesh.jit import Gpu, JitMode, tracing
-from gpt_mesh.mesh.programs import Devices, Mesh, pure
+from gpt_mesh.mesh import pjrt, xla
+from gpt_mesh.mesh.collectives import XlaCollectives
+from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.jit import Gpu, JitMode, targeting
+from gpt_mesh.mesh.programs import Devices, Program
 from gpt_mesh.mesh.shim import call_stablehlo, mtf, tf
 from gpt_mesh.ops.attention import cudnn
 from gpt_mesh.ops.attention.blockwise import AttentionOptions
@@ -21,7 +25,7 @@ from gpt_mesh.ops.attention.blockwise import AttentionOptions
 jnp = jax.numpy
 SHAPE = batch, heads, group, length, features = 3, 2, 2, 128, 8
 SCALE, WINDOW, DOCUMENT = 0.3, 20, 50
-AMPERE = Gpu("CPU:0", frozenset({8}))
+HOPPER = Gpu(frozenset({9}), device=pjrt.cpus(1, None)[0])
 
 
 @pytest.fixture(autouse=True)
@@ -84,10 +88,12 @@ def problem(extra, causal):
     return inputs, [weights @ v, d_scores @ k, dk, dv]
 
 
-def assert_right(jit_mode, extra=None, causal=True):
+def assert_right(extra=None, causal=True):
     """On a CPU that passes for a GPU."""
     inputs, expected = problem(extra, causal)
-    mesh = Mesh(Devices("GPU", {0: "CPU:0"}, 1, jit_mode, gpu=AMPERE), Layout())
+    mesh = xla.XlaMesh(
+        Devices("GPU", {0: "CPU:0"}, 1, JitMode.WHOLE, replicas=(HOPPER.device,), gpu=HOPPER), Layout()
+    )
     (results,) = mesh.program(program(window=WINDOW if causal else None, extra=extra, causal=causal), {})(
         [inputs]
     )
@@ -129,6 +135,7 @@ def stand_in(monkeypatch, spoil=None):
 
     def call(target, config, operands, results):
         targets.append(target)
+        assert not ("Bias" in target and config["sliding_window_length"])  # As cuDNN before 9.10.2 does.
         shapes = tuple(jax.ShapeDtypeStruct(tuple(x.shape), x.dtype.as_numpy_dtype) for x in operands)
         module = plain_module(
             shapes, config["fmha_scale"], config["sliding_window_length"], config["mask_type"]
@@ -159,7 +166,6 @@ def essentials(config):
     return int(config) if str(config).isdigit() else config
 
 
-@needs_xla
 @pytest.mark.parametrize(
     ("dtype", "window", "extra", "causal"),
     [
@@ -191,9 +197,9 @@ def test_the_custom_calls_are_those_that_jax_makes(monkeypatch, dtype, window, e
         return out, pull(dy)
 
     def ours(*inputs):
-        return pure(
-            program(dtype=dtype, window=window, extra=extra, causal=causal), Layout(), {}, inputs, AMPERE
-        )[1]
+        with targeting(JitMode.WHOLE, HOPPER):
+            run = program(dtype=dtype, window=window, extra=extra, causal=causal)
+            return run(Device(Layout(), tf.constant(0), None), {}, inputs)
 
     shapes = [(batch, length, n, features) for n in (heads * group, heads, heads, heads * group)]
     traced = jax.jit(theirs).trace(*(jax.ShapeDtypeStruct(x, dtype.as_numpy_dtype) for x in shapes))
@@ -204,58 +210,62 @@ def test_the_custom_calls_are_those_that_jax_makes(monkeypatch, dtype, window, e
     assert custom_calls(actual) == custom_calls(expected)
 
 
-@needs_xla
-@pytest.mark.parametrize(
-    ("jit_mode", "extra", "causal"),
-    [(JitMode.WHOLE, "starts", True), (JitMode.CLUSTERS, None, True), (JitMode.WHOLE, "starts", False)],
-)
+@pytest.mark.parametrize(("extra", "causal"), [("starts", True), (None, True), ("starts", False)])
 def test_a_kernel_that_passes_its_trial_is_used_and_gives_the_right_gradients(
-    monkeypatch, capfd, jit_mode, extra, causal
+    monkeypatch, capfd, extra, causal
 ):
     targets = stand_in(monkeypatch)
-    assert_right(jit_mode, extra, causal)
+    assert_right(extra, causal)
     # The trial, then the program.
     name = "__cudnn$fmhaScaleBiasSoftmax" if extra else "__cudnn$fmhaSoftmax"
     assert targets == [name, name + "Backward"] * 2
     assert not capfd.readouterr().err
 
 
-@needs_xla
 def test_a_kernel_that_does_not_compile_costs_one_line_and_no_accuracy(capfd):
-    assert_right(JitMode.WHOLE)  # XLA for CPUs refuses the real calls.
+    assert_right()  # XLA for CPUs refuses the real calls.
     (line,) = capfd.readouterr().err.splitlines()
     assert re.search(r"bfloat16 queries \[3, 2, 2, 128, 8\].* failed .*__cudnn\$fmha.* blockwise", line)
 
 
-@needs_xla
 @pytest.mark.parametrize(("where", "factor"), [((-1, -1), 1.05), ((1, 0, 5, 0), np.nan)], ids=["off", "nan"])
 def test_a_kernel_with_a_wrong_gradient_is_not_used(monkeypatch, capfd, where, factor):
     factors = np.ones([batch, heads, length, features], jnp.bfloat16)
     factors[where] = factor
     stand_in(monkeypatch, lambda dv: dv * factors)
-    with tf.Graph().as_default(), tracing(JitMode.WHOLE, AMPERE):
+    with tf.Graph().as_default(), targeting(JitMode.WHOLE, HOPPER):
         assert not cudnn.usable(AttentionOptions(SCALE, WINDOW, 0.0, True), SHAPE, tf.bfloat16, False)
     (line,) = capfd.readouterr().err.splitlines()
     assert "is off by" in line
 
 
-@needs_xla
 def test_a_kernel_that_ignores_the_mask_of_documents_is_not_used(monkeypatch, capfd):
     stand_in(monkeypatch)
     monkeypatch.setattr(cudnn, "_HIDDEN", {tf.bfloat16: 0.0})
-    with tf.Graph().as_default(), tracing(JitMode.WHOLE, AMPERE):
+    with tf.Graph().as_default(), targeting(JitMode.WHOLE, HOPPER):
         assert not cudnn.usable(AttentionOptions(SCALE, WINDOW, 0.0, True), SHAPE, tf.bfloat16, True)
     assert "is off by" in capfd.readouterr().err
 
 
-def is_chosen(
-    monkeypatch, gpu="CPU:0", generations=(8,), split=None, shape=SHAPE, dtype=tf.bfloat16, **options
-):
-    monkeypatch.setattr(cudnn, "_passes", lambda trial: True)
+def test_a_kernel_whose_bits_do_not_repeat_is_used_only_without_determinism(monkeypatch, capfd):
+    stand_in(monkeypatch)
+    launch, seeds = Program.__call__, itertools.count()
+    monkeypatch.setattr(Program, "__call__", lambda self, _: launch(self, [np.int32(next(seeds))]))
+    for deterministic in False, True:
+        with targeting(JitMode.WHOLE, dataclasses.replace(HOPPER, deterministic=deterministic)):
+            assert (
+                cudnn.usable(AttentionOptions(SCALE, None, 0.0, True), SHAPE, tf.bfloat16, False)
+                != deterministic
+            )
+    assert "does not repeat its bits" in capfd.readouterr().err
+
+
+def is_chosen(generations=(8,), deterministic=False, split=None, shape=SHAPE, dtype=tf.bfloat16, **options):
     layout = Layout((("x", 2),), ((split, "x"),)) if split else Layout()
-    with tf.Graph().as_default() as graph:
+    gpu = generations and Gpu(frozenset(generations), deterministic)
+    with tf.Graph().as_default() as graph, targeting(JitMode.WHOLE, gpu):
         inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs(shape, dtype)]
-        pure(program(shape, dtype, **options), layout, {}, inputs, gpu and Gpu(gpu, frozenset(generations)))
+        program(shape, dtype, **options)(Device(layout, tf.constant(0), XlaCollectives(layout)), {}, inputs)
     calls = sum(op.type == "XlaCallModule" for op in graph.get_operations())
     return {0: False, 2: True}[calls]
 
@@ -270,7 +280,8 @@ def is_chosen(
         ({"shape": (1, 1, 1, 128, 256), "generations": [8, 9]}, False),
         ({"shape": (1, 1, 1, 128, 12)}, False),
         ({"shape": (1, 1, 1, 100, 8)}, False),
-        ({"gpu": None}, False),
+        ({"generations": None}, False),
+        *(({"deterministic": True, "generations": [n]}, n in (9, 10)) for n in (8, 9, 10, 12)),
         ({"generations": [7, 8]}, False),
         ({"dtype": tf.float32}, False),
         ({"in_order": False}, False),
@@ -284,5 +295,5 @@ def is_chosen(
     ],
     ids=str,
 )
-def test_cudnn_is_chosen_only_for_what_it_computes(monkeypatch, case, expected):
-    assert is_chosen(monkeypatch, **case) is expected
+def test_cudnn_is_chosen_only_for_what_it_computes(case, expected):
+    assert is_chosen(**case) is expected

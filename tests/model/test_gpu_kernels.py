@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from mesh.test_accelerator_forms import needs_xla
 from reference import Reference
 from support import gradients_of, perturbed, random_ids, relative_error, small, weights_of
 
@@ -31,7 +30,6 @@ def test_the_loss_and_every_gradient_equal_pytorchs(as_gpus, name):
             assert relative_error(gradients[key], expected) < 3 * tolerance, key
 
 
-@needs_xla
 @pytest.mark.parametrize("count", [5, 300])
 def test_a_segment_sum_is_exact_in_any_order_and_shows_what_is_not_finite(count):
     rng, add = np.random.default_rng(0), tf.function(scatter.segment_sum, jit_compile=True, autograph=False)
@@ -46,7 +44,6 @@ def test_a_segment_sum_is_exact_in_any_order_and_shows_what_is_not_finite(count)
         assert not np.isfinite(add(values, segments, count)[segments[7], 1])
 
 
-@needs_xla
 @pytest.mark.parametrize(("add", "expected"), [(True, [[31], [2], [13]]), (False, [[30], [2], [10]])])
 def test_a_unique_scatter_drops_the_rows_past_the_end(add, expected):
     operands = map(tf.constant, ([[1.0], [2.0], [3.0]], [2, 3, 0], [[10.0], [20.0], [30.0]]))

@@ -2,8 +2,6 @@
 
 import numpy as np
 import pytest
-from mesh.replicas import ReplicaMesh
-from mesh.test_accelerator_forms import needs_xla
 from model.variants import EXPERTS, assert_same_step, with_reference
 from support import (
     DROPOUT,
@@ -21,7 +19,6 @@ from gpt_mesh import Config, Estimator
 from gpt_mesh.checkpoint.native import Checkpoint
 from gpt_mesh.estimator import session_of
 from gpt_mesh.model.stacking import periods
-from gpt_mesh.planning import machine
 from gpt_mesh.planning.compile import lowered
 from gpt_mesh.planning.hardware import named_hardware
 from gpt_mesh.planning.plan import make_plan
@@ -93,20 +90,19 @@ def test_initial_weights_have_the_same_bits():
     np.testing.assert_equal(*(weights_of(Estimator(small(n_layer=3, scan_layers=x))) for x in (True, False)))
 
 
-@needs_xla
 @pytest.mark.parametrize("devices", ["tpu", pytest.param("gpus", marks=pytest.mark.long)])
-def test_a_loop_on_accelerators_follows_the_cpu(one_device, monkeypatch, as_gpus, devices):
+def test_a_loop_on_accelerators_follows_the_cpu(one_device, as_gpus, devices):
     expected = one_device.run(NUMBERS)
-    as_gpus() if devices == "gpus" else monkeypatch.setattr(machine, "Mesh", ReplicaMesh)
+    if devices == "gpus":
+        as_gpus()
     placement = {**TWO_BY_TWO, "shard_state": "all", "recompute_grad": True, "tokens_per_mb_per_replica": 16}
-    assert_same_run(trained(**NUMBERS, **SCAN, **placement), expected)
+    assert_same_run(trained(**NUMBERS, **SCAN, **placement, device="xla-cpu"), expected)
 
 
-@needs_xla
 def test_a_tpus_program_does_not_grow_with_depth():
     def size(n_layer):
         return len(
-            lowered(make_plan(Config.load("tiny", n_layer=n_layer, n_vocab=257), named_hardware("v5e-1")))[0]
+            lowered(make_plan(Config.load("tiny", n_layer=n_layer, n_vocab=257), named_hardware("v5e-1"))).hlo
         )
 
     assert size(64) < 1.05 * size(4)

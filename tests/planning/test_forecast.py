@@ -18,6 +18,8 @@ from gpt_mesh.planning.hardware import found_hardware, named_hardware
 from gpt_mesh.planning.plan import make_plan
 from gpt_mesh.sampling.sampler import Sampler
 
+SSH = "gcloud compute tpus tpu-vm ssh"
+
 
 def plan(capsys, *arguments):
     status, out, err = command(capsys, "plan", *arguments, "--json")
@@ -136,8 +138,8 @@ def test_a_bad_price_is_named(capsys, price):
         ("12xa100", {}, "srun --nodes 2 --ntasks-per-node 1 --gpus-per-node 6 gpt-mesh train c"),
         ("2xt4", {"device": "cpu", "device_count": 4}, "gpt-mesh train c device=auto device_count=2"),
         ("v3-8", {}, "gpt-mesh train c"),
-        ("v4-16", {}, 'gpt-mesh train c --tpu "$TPU_NAME"'),
-        ("v5e-256", {"tpu": "mine"}, "gpt-mesh train c"),
+        ("v4-16", {}, f"{SSH} \"$TPU_NAME\" --worker=all --command 'gpt-mesh train c'"),
+        ("v5e-256", {"tpu": "mine"}, f"{SSH} mine --worker=all --command 'gpt-mesh train c'"),
     ],
 )
 def test_the_command_suits_the_hardware(hardware, settings, expected):

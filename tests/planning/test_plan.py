@@ -109,7 +109,7 @@ def test_gpt2_compiled_for_an_h100_keeps_to_its_bytes(capsys):
 def test_compiling_without_the_compiler_names_the_extra(capsys, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     status, _, err = command(capsys, "plan", "tiny", "--hardware", "h100", "--compile")
-    assert status == 2 and ".[compile-gpu]" in err
+    assert status == 2 and ".[gpu]" in err
 
 
 def test_a_run_that_cannot_fit_stops_before_it_starts_unless_told_to_try(monkeypatch):

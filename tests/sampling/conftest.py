@@ -1,10 +1,10 @@
 import pytest
 
-from gpt_mesh.mesh import hardware, jit
+from gpt_mesh.mesh import jit
 
 
 @pytest.fixture(autouse=True)
 def kernels_as_this_cpu_runs_them():
     """Some tests call kernels without a mesh, which is what usually chooses the form."""
-    with jit.tracing(jit.JitMode.KERNELS if hardware.has_cpu_compiler() else jit.JitMode.OFF):
+    with jit.targeting(jit.JitMode.KERNELS):
         yield

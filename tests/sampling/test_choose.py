@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from gpt_mesh.mesh import hardware, jit
+from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.sampling.choose import Numbers, choose, key_of
 from gpt_mesh.sampling.options import SamplingOptions
@@ -83,9 +83,9 @@ def test_an_accelerator_keeps_the_same_top_k_for_any_k_and_with_ties():
     logits = np.float32([2.0, 1.0, 1.0, 0.999999, 0.5, 0.5, 0.0, -1e30])
     keys = np.array([key_of(0, n) for n in range(500)], np.int32)
 
-    @tf.function(jit_compile=hardware.has_cpu_compiler(), autograph=False)
+    @tf.function(jit_compile=True, autograph=False)
     def drawn(numbers):
-        with jit.tracing(jit.JitMode.WHOLE):
+        with jit.targeting(jit.JitMode.WHOLE):
             return choose(numbers, np.tile(logits - 2, [500, 1]), False, keys, tf.zeros([500], tf.int32))
 
     for k, kept in {2: 3, 3: 3, 4: 4, 5: 6, 7: 7}.items():

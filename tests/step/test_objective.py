@@ -5,8 +5,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from entmax import entmax_bisect_loss
-from mesh.replicas import ReplicaMesh
-from mesh.test_accelerator_forms import needs_xla
 from model.variants import NEO, with_reference
 from support import TWO_BY_TWO, gradients_of, random_ids, relative_error, small
 
@@ -140,14 +138,13 @@ def test_entmax_is_exact_from_flat_logits_to_one_winner_among_50257(cap):
         assert relative_error(ours.numpy(), x.grad.numpy()) < 1e-5
 
 
-@needs_xla
 @pytest.mark.long
 @pytest.mark.parametrize("form", ["tpu", "gpus", "gpu"])
-def test_both_objectives_in_an_accelerators_form_follow_the_cpu(one_device, monkeypatch, as_gpus, form):
+def test_both_objectives_in_an_accelerators_form_follow_the_cpu(one_device, as_gpus, form):
     numbers = {**EVERY_KIND, "mlm_random_token_prob": 0.2, "mask_documents": True, "entmax_loss": True}
     one_device.run(numbers)
-    if form == "tpu":
-        monkeypatch.setattr("gpt_mesh.planning.machine.Mesh", ReplicaMesh)
-    else:
+    if form != "tpu":
         as_gpus()
-    one_device.check(numbers, {} if form == "gpu" else {**SPLIT_SEQUENCE, "recompute_grad": True})
+    one_device.check(
+        numbers, {} if form == "gpu" else {**SPLIT_SEQUENCE, "recompute_grad": True, "device": "xla-cpu"}
+    )

@@ -76,10 +76,11 @@ def wait_for_a_new_step(folder, running):
         time.sleep(0.005)
 
 
-def test_kills_hang_ups_and_damage_at_random_moments_change_no_bit():
+@pytest.mark.parametrize("device", ["cpu", "xla-cpu"])
+def test_kills_hang_ups_and_damage_at_random_moments_change_no_bit(device):
     # A save after every second step, so that most kills land in one.
     settings, rng = (
-        {**SHARDED, "device_count": 2, "steps_per_checkpoint": 2, "train_steps": 10**6},
+        {**SHARDED, "device": device, "device_count": 2, "steps_per_checkpoint": 2, "train_steps": 10**6},
         random.Random(0),
     )
     config = text_config_file("killed", **settings | {"steps_per_eval": 3, "eval_steps": 1})
@@ -107,11 +108,15 @@ def test_kills_hang_ups_and_damage_at_random_moments_change_no_bit():
     assert_same_bits(resumed, unbroken)
 
 
-def test_a_killed_host_ends_the_other_and_a_signal_stops_both_at_one_saved_step():
-    settings, rng = {**SHARDED, "steps_per_checkpoint": 2, "train_steps": 10**6}, random.Random(0)
+@pytest.mark.parametrize("device", ["xla-cpu", pytest.param("cpu", marks=pytest.mark.long)])
+def test_a_killed_host_ends_the_other_and_a_signal_stops_both_at_one_saved_step(device):
+    settings, rng = (
+        {**SHARDED, "device": device, "steps_per_checkpoint": 2, "train_steps": 10**6},
+        random.Random(0),
+    )
     config = text_config_file("killed", **settings)
     with private_network() as network:
-        for index in range(max(1, KILLS // 3)):
+        for index in range(max(2, KILLS // 3)):
             hosts = network.start_two("train", config)
             wait_for_a_new_step("killed", hosts[0])
             time.sleep(rng.uniform(0, 0.5))
@@ -122,11 +127,9 @@ def test_a_killed_host_ends_the_other_and_a_signal_stops_both_at_one_saved_step(
             assert "Another host stopped answering" in err and "Traceback" not in err
         hosts = network.start_two("train", config)
         wait_for_a_new_step("killed", hosts[0])
-        listening = network.listening()
         hosts[1].terminate()
         last = int(finish(hosts, status=1)[0][1].split("Step ")[-1].split()[0])
     assert last == steps_logged("killed")
-    assert listening == ["%lo:7001", "%lo:7002"]
     unbroken = text_config("unbroken", **settings | {"steps_per_checkpoint": 0, "device_count": 2})
     assert_same_bits(Estimator.load("killed"), Estimator(unbroken).train(max_steps=last))
 

@@ -8,17 +8,24 @@ import functools
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from gpt_mesh import runtime
+from gpt_mesh.config.layout import Layout
 from gpt_mesh.console import note
 from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.jit import Gpu, JitMode
+from gpt_mesh.mesh.programs import Devices
 from gpt_mesh.mesh.shim import call_stablehlo, stablehlo_type, tf
+from gpt_mesh.mesh.xla import XlaMesh
 from gpt_mesh.ops.attention import blockwise
 from gpt_mesh.ops.attention.blockwise import AttentionOptions
 
 _TILE = 128  # For other lengths, some versions of cuDNN take a detour through a padding mask.
+# The generations on which its backward pass can repeat its bits: Hopper, and Blackwell for data centres.
+_REPEATABLE = {9, 10}
 _TOLERANCE = 0.02  # Several times what rounding to bfloat16 costs.
 _ELEMENTS = {tf.bfloat16: "BF16", tf.float16: "F16"}
 _TARGETS = "__cudnn$fmhaSoftmax", "__cudnn$fmhaScaleBiasSoftmax"
@@ -42,6 +49,7 @@ def supports(shape: tuple[int, ...], dtype: tf.DType) -> bool:
         gpu is not None
         and dtype in _ELEMENTS
         and min(gpu.generations) >= 8  # Ampere
+        and (not gpu.deterministic or gpu.generations <= _REPEATABLE)
         and features <= (256 if gpu.generations == {9} else 128)  # Hopper
         and features % 8 == 0
         and length % _TILE == 0
@@ -55,11 +63,11 @@ def usable(options: AttentionOptions, shape: tuple[int, ...], dtype: tf.DType, m
         return False
     if options.window and not options.causal:  # Their windows only reach back.
         return False
-    return gpu.name is None or _passes(_Trial(gpu, jit.current_mode(), options, shape, dtype, masked))
+    return gpu.device is None or _passes(_Trial(gpu, options, shape, dtype, masked))
 
 
 class Saved(NamedTuple):
-    """What the backward pass needs, as cuDNN takes it: between two of XLA's clusters, a transpose is a copy."""
+    """What the backward pass needs, as cuDNN takes it."""
 
     qkv: list[tf.Tensor]
     bias: list[tf.Tensor]
@@ -89,7 +97,7 @@ def forward(
     qkv, bias, merged = list(map(_by_position, (q, k, v))), _bias(options, starts, q.dtype), _merged(q)
     out, log_sum = _custom_call(
         _TARGETS[bool(bias)],
-        _config(options, merged, _FORWARD_MATMULS),
+        _config(options, merged, _FORWARD_MATMULS, bool(bias)),
         [*qkv, *bias],
         [merged, tf.TensorSpec(merged.shape[:3], tf.float32)],
     )
@@ -102,7 +110,7 @@ def backward(options: AttentionOptions, saved: Saved, dy: tf.Tensor) -> list[tf.
     merged, keys = _merged(dy), tf.TensorSpec([*dy.shape[:2], *dy.shape[3:]], dy.dtype)
     dq, dk, dv = _custom_call(
         _TARGETS[bool(saved.bias)] + "Backward",
-        _config(options, merged, _BACKWARD_MATMULS),
+        _config(options, merged, _BACKWARD_MATMULS, bool(saved.bias)),
         [*saved.qkv, saved.log_sum, _by_position(dy), *saved.bias, saved.out],
         [merged, keys, keys],
     )
@@ -117,6 +125,8 @@ def _bias(options: AttentionOptions, starts: tf.Tensor | None, dtype: tf.DType) 
     if starts is None:
         return []
     if options.causal:
+        if options.window:  # Before 9.10.2, cuDNN refuses a window beside a bias.
+            starts = tf.maximum(starts, tf.range(starts.shape[1]) - options.window + 1)
         seen = tf.range(starts.shape[1]) >= starts[:, None, :, None]
     else:
         seen = tf.equal(starts[:, None, None], starts[:, None, :, None])
@@ -136,14 +146,17 @@ def _by_position(x: tf.Tensor) -> tf.Tensor:
     return tf.reshape(x, [*x.shape[:2], -1, x.shape[-1]])
 
 
-def _config(options: AttentionOptions, q: tf.TensorSpec, matmuls: dict[str, tuple[str, str, str]]) -> dict:
+def _config(
+    options: AttentionOptions, q: tf.TensorSpec, matmuls: dict[str, tuple[str, str, str]], has_bias: bool
+) -> dict:
     """XLA's `CudnnfMHABackendConfig`."""
     batch, heads, length, _ = q.shape
+    window = options.window if options.window and options.window < length and not has_bias else 0
     config = {
         "is_flash_attention": True,
         "fmha_scale": options.scale,
         "mask_type": "CAUSAL" if options.causal else "NO_MASK",
-        "sliding_window_length": options.window if options.window and options.window < length else 0,
+        "sliding_window_length": window,
         "max_seg_per_batch": 1,
         "intermediate_tensor_shape": {
             "element_type": _ELEMENTS[q.dtype],
@@ -195,54 +208,58 @@ class _Trial:
     """Runs cuDNN on the real shape, by which it picks its kernel, and compares a few heads with ours."""
 
     gpu: Gpu
-    jit_mode: JitMode
     options: AttentionOptions
     shape: tuple[int, ...]  # Of q.
     dtype: tf.DType
     masked: bool
 
     def fault(self) -> str | None:
+        devices = Devices("GPU", {0: ""}, 1, JitMode.WHOLE, replicas=(self.gpu.device,), gpu=self.gpu)
         try:
-            with tf.device(self.gpu.name):
-                run = tf.function(self._error, jit_compile=self.jit_mode is JitMode.WHOLE, autograph=False)
-                error = float(run(*self._inputs()))
+            program = XlaMesh(devices, Layout()).program(self._run, {})
+            (error, first), (_, second) = ([x.numpy() for x in program([np.int32(0)])[0]] for _ in range(2))
         except Exception as failure:  # Of whatever kind: the run can do without this kernel.
-            return f"failed ({_cause(failure)})"
-        return None if error <= _TOLERANCE else f"is off by {error:.1%}"
+            return f"failed ({str(failure).partition('. Run `')[0].partition(chr(10))[0]:.200})"
+        if not error <= _TOLERANCE:
+            return f"is off by {error:.1%}"
+        return "does not repeat its bits" if self.gpu.deterministic and first != second else None
 
-    def _inputs(self) -> list[tf.Tensor]:
+    def _inputs(self, seed: tf.Tensor) -> list[tf.Tensor]:
         """q, k, v and the output's gradient. Scores have a variance of 1, whatever the scale."""
         keys = self.shape[:2] + self.shape[3:]
         spread = self.shape[-1] ** -0.5 / self.options.scale
         return [
-            tf.cast(tf.random.stateless_normal(shape, [seed, 0], stddev=std), self.dtype)
-            for seed, (shape, std) in enumerate([(self.shape, spread), (keys, 1), (keys, 1), (self.shape, 1)])
+            tf.cast(tf.random.stateless_normal(shape, [seed, index], stddev=std), self.dtype)
+            for index, (shape, std) in enumerate(
+                [(self.shape, spread), (keys, 1), (keys, 1), (self.shape, 1)]
+            )
         ]
 
-    def _error(self, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
-        options, length = self.options, self.shape[3]
-        with jit.tracing(self.jit_mode, self.gpu):
-            positions = tf.tile(tf.range(length)[None], [self.shape[0], 1])
-            # Documents of another length in each row, which start inside tiles and also span them.
-            sizes = (length * 2 // 3 + 7 * tf.range(self.shape[0])[:, None]) % length + 1
-            starts = positions // sizes * sizes if self.masked else None
-            actual, saved = forward(options, q, k, v, starts)
-            actual += backward(options, saved, dy)
+    def _run(self, _: Any, __: Any, seed: tf.Tensor) -> list[tf.Tensor]:
+        """The largest error, and a checksum of the results."""
+        options, length, (q, k, v, dy) = self.options, self.shape[3], self._inputs(seed)
+        positions = tf.tile(tf.range(length)[None], [self.shape[0], 1])
+        # Documents of another length in each row, which start inside tiles and also span them.
+        sizes = (length * 2 // 3 + 7 * tf.range(self.shape[0])[:, None]) % length + 1
+        starts = positions // sizes * sizes if self.masked else None
+        actual, saved = forward(options, q, k, v, starts)
+        actual += backward(options, saved, dy)
 
-            q, k, v, dy = map(_corners, (q, k, v, dy))
-            where = {"positions": _ends(positions, 0), "keys": tf.range(length)}
-            where |= dict.fromkeys(["starts", "key_starts"], _ends(starts, 0)) if self.masked else {}
-            blocks = blockwise.blocks_of(options, length, length, 0, True, None)
-            expected = list(blockwise.forward(options, blocks, q, k, v, where))
-            expected += blockwise.backward(options, blocks, q, k, v, where, dy, *expected)
+        q, k, v, dy = map(_corners, (q, k, v, dy))
+        where = {"positions": _ends(positions, 0), "keys": tf.range(length)}
+        where |= dict.fromkeys(["starts", "key_starts"], _ends(starts, 0)) if self.masked else {}
+        blocks = blockwise.blocks_of(options, length, length, 0, True, None)
+        expected = list(blockwise.forward(options, blocks, q, k, v, where))
+        expected += blockwise.backward(options, blocks, q, k, v, where, dy, *expected)
 
-            del actual[1], expected[1]  # The log-sum-exps show in the gradients.
-            # Tile by tile, or the large values at the first positions would hide a fault at the last.
-            errors = [
-                _tile_norms(_corners(x) - y) / _tile_norms(y) for x, y in zip(actual, expected, strict=True)
-            ]
-            finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in actual])
-            return tf.where(finite, tf.reduce_max(tf.concat(errors, 0)), float("inf"))
+        del actual[1], expected[1]  # The log-sum-exps show in the gradients.
+        # Tile by tile, or the large values at the first positions would hide a fault at the last.
+        errors = [
+            _tile_norms(_corners(x) - y) / _tile_norms(y) for x, y in zip(actual, expected, strict=True)
+        ]
+        finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in actual])
+        bits = sum(tf.reduce_sum(tf.cast(tf.bitcast(x, tf.int16), tf.int32)) for x in actual)
+        return [tf.where(finite, tf.reduce_max(tf.concat(errors, 0)), float("inf")), bits]
 
 
 @functools.cache
@@ -254,13 +271,6 @@ def _passes(trial: _Trial) -> bool:
         problem = f"{trial.dtype.name} queries {list(trial.shape)}"
         note(f"In a trial on {problem}, cuDNN's attention {fault}. Using the slower blockwise kernels.")
     return not fault
-
-
-def _cause(failure: Exception) -> str:
-    """An error's message, without the stack that TensorFlow puts before it."""
-    stack = ("Graph execution error", "Detected at node", "File ", "<stack traces")
-    lines = map(str.strip, str(failure).splitlines())
-    return next((line[:200] for line in lines if line and not line.startswith(stack)), type(failure).__name__)
 
 
 def _corners(x: tf.Tensor) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """A trace of chosen steps, for TensorBoard's profile tab."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from gpt_mesh import files, runtime
@@ -10,7 +11,8 @@ from gpt_mesh.mesh.shim import tf
 
 
 class Profile(Observer):
-    def __init__(self, folder: str, step: int, first: int, last: int) -> None:
+    def __init__(self, folder: str, step: int, first: int, last: int, uses_pjrt: bool) -> None:
+        self._start = _start_in_pjrt if uses_pjrt else _start_in_tensorflow
         self._folder, self._step, self._first, self._last = folder, step, first, last
         self._since: int | None = None
         if self._step >= self._last:
@@ -21,9 +23,7 @@ class Profile(Observer):
         self._step = metrics["step"]
         if self._since is None and self._first <= self._step + 1 <= self._last:
             with runtime.muted_stderr():
-                with contextlib.suppress(tf.errors.UnavailableError):
-                    tf.profiler.experimental.stop(save=False)  # That of a run which failed in this process.
-                tf.profiler.experimental.start(self._folder)
+                self._finish = self._start(self._folder)
             self._since = self._step + 1
         elif self._step >= self._last:
             self._stop()
@@ -38,8 +38,23 @@ class Profile(Observer):
             return
         has_steps = self._step >= self._since
         with runtime.muted_stderr():
-            tf.profiler.experimental.stop(save=has_steps)
+            self._finish(has_steps)
         if has_steps:
             where = files.join(self._folder, "plugins", "profile")
             note(f"The profile of steps {self._since} to {self._step} is in {where}.")
         self._since = None
+
+
+def _start_in_tensorflow(folder: str) -> Callable[[bool], object]:
+    """Returns what stops the trace, and saves it if told to."""
+    with contextlib.suppress(tf.errors.UnavailableError):
+        tf.profiler.experimental.stop(save=False)  # That of a run which failed in this process.
+    tf.profiler.experimental.start(folder)
+    return tf.profiler.experimental.stop
+
+
+def _start_in_pjrt(folder: str) -> Callable[[bool], object]:
+    from gpt_mesh.mesh import pjrt
+
+    session = pjrt.profiler()
+    return lambda saves: session.stop_and_export(folder) if saves else session.stop()

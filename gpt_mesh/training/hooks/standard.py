@@ -54,5 +54,7 @@ def _watchers(session: Session, last_step: int) -> list[Hook]:
     if config.watching.wandb_project:
         hooks.append(WeightsAndBiases(config))
     if config.watching.profile_steps:
-        hooks.append(Profile(folder, step, *config.watching.profile_steps))
+        hooks.append(
+            Profile(folder, step, *config.watching.profile_steps, bool(session.machine.devices.replicas))
+        )
     return hooks
