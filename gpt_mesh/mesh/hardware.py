@@ -45,6 +45,8 @@ def find_devices(settings: MeshSettings, folder: str) -> Devices:
     )
     if is_first:
         _start(kind, settings, peers)
+    elif peers and ("strategy" in _started) == (kind in _RUNTIMES):
+        raise InputError("device: these processes have met for another kind of device. Start new ones.")
     with runtime.muted_stderr():
         if kind in _RUNTIMES:
             devices = _of_pjrt(kind, settings, _replicas(kind, settings, peers, len(gpus)))

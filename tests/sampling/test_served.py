@@ -9,7 +9,7 @@ from support import TWO_BY_TWO, perturbed, random_ids, small, weights_of
 
 from gpt_mesh import Estimator
 from gpt_mesh.estimator import session_of
-from gpt_mesh.mesh import hardware, variables
+from gpt_mesh.mesh import variables
 from gpt_mesh.placement import served
 
 IDS = random_ids(2, 16)
@@ -31,8 +31,7 @@ def held(estimator, name):
 def test_transposed_matrices_give_the_same_weights_and_logits_in_a_loop_on_a_mesh(original):
     loaded = Estimator.load("stored", **TWO_BY_TWO, shard_state="all", scan_layers=True, precision="float32")
     np.testing.assert_equal(weights_of(loaded), weights_of(original))
-    if hardware.has_cpu_compiler():
-        assert held(loaded, "layers_0/mlp/in/weight").shape == (2, 128 // 4, 32)
+    assert held(loaded, "layers_0/mlp/in/weight").shape == (2, 128 // 4, 32)
     expected = Reference(original.config, weights_of(original)).logits(IDS.tolist()).detach()
     np.testing.assert_allclose(loaded.logits(IDS), expected, atol=1e-4)
 
