@@ -1,6 +1,7 @@
 """Importing TensorFlow: quietly, and with the settings that it reads only once."""
 
 import contextlib
+import ctypes
 import faulthandler
 import functools
 import gc
@@ -94,6 +95,14 @@ def muted_stderr() -> Iterator[None]:
             sys.stderr.flush()
             os.dup2(original, 2)
             os.close(original)
+
+
+def mute_cpp_stdout() -> None:
+    """Marks C++'s `std::cout` as broken, after which it writes nothing. Python's output goes on."""
+    if sys.platform == "linux":
+        library = ctypes.CDLL("libstdc++.so.6")
+        state = ctypes.byref(ctypes.c_char.in_dll(library, "_ZSt4cout"), ctypes.sizeof(ctypes.c_void_p))
+        library._ZNSt9basic_iosIcSt11char_traitsIcEE5clearESt12_Ios_Iostate(state, 1)
 
 
 @contextlib.contextmanager

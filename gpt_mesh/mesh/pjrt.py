@@ -18,7 +18,7 @@ from jax.extend.mlir import hlo_to_stablehlo, ir
 from jax.interpreters.mlir import make_ir_context
 from jaxlib import _jax, xla_client
 
-from gpt_mesh import compile_cache
+from gpt_mesh import compile_cache, runtime
 from gpt_mesh.mesh import cluster, faults, relay
 
 _NEVER = 10**6  # Seconds. XLA aborts a process that misses another, so `relay` watches instead.
@@ -36,6 +36,7 @@ def _cpu_client(count: int, peers: cluster.Cluster | None) -> Any:
     if peers is None:
         return xla_client.make_cpu_client(num_devices=count)
     store = _join(peers)
+    runtime.mute_cpp_stdout()  # Gloo would announce each connection there, amid the results.
     return xla_client.make_cpu_client(
         distributed_client=store,
         node_id=peers.rank,

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 import functools
 import itertools
 import sys
@@ -69,7 +70,20 @@ def join_cluster(addresses: list[str], rank: int, meeting_seconds: int, silence_
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec({"worker": addresses}), task_type="worker", task_id=rank, rpc_layer="grpc"
     )
+    if sys.platform == "linux":
+        context.pywrap_tfe.TFE_EnableCollectiveOps = _start_server
     return tf.distribute.MultiWorkerMirroredStrategy(resolver)
+
+
+def _start_server(capsule: Any, definition: bytes) -> None:
+    """As TensorFlow's own binding, which stops all other threads until the hosts have met. `listening` needs one."""
+    library, pointer = ctypes.CDLL("libtensorflow_cc.so.2"), ctypes.c_void_p
+    unwrap = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, pointer)(("PyCapsule_GetPointer", ctypes.pythonapi))
+    library.TF_NewStatus.restype, library.TF_Message.restype = pointer, ctypes.c_char_p
+    status, size = pointer(library.TF_NewStatus()), ctypes.c_size_t(len(definition))
+    library.TFE_EnableCollectiveOps(pointer(unwrap(capsule, b"TFE_Context")), definition, size, status)
+    if code := library.TF_GetCode(status):
+        raise tf1.errors.exception_type_from_error_code(code)(None, None, library.TF_Message(status).decode())
 
 
 def abort_collectives(reason: str) -> None:

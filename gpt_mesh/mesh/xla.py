@@ -48,7 +48,9 @@ def lower(
     specs = [*state.values(), *tf.nest.flatten(signature)]
     with repeatable_names(getattr(function, "__qualname__", "")):
         compiled = tf.function(program, jit_compile=True, autograph=False)
-        hlo = compiled.experimental_get_compiler_ir(*specs)(stage="hlo_serialized", device_name="CPU:0")
+        traced_for = compiled.experimental_get_compiler_ir(*specs)
+        with tf.device("CPU:0"):
+            hlo = traced_for(stage="hlo_serialized")
     changed, outputs = traced
     places = {name: index for index, name in enumerate(state)}
     aliases, free = {places[name]: index for index, name in enumerate(changed)}, list(spent)
