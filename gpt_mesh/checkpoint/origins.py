@@ -64,7 +64,9 @@ def _models_at(path: str) -> list[str]:
 
 
 def absolute(path: str, working_folder: str = "") -> str:
-    if path.startswith(hub.PREFIX) or files.is_url(path):
+    if path.startswith(hub.PREFIX):
+        return hub.pinned(path)
+    if files.is_url(path):
         return path
     return os.path.abspath(os.path.join(working_folder, os.path.expanduser(path)))
 

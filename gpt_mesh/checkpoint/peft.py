@@ -23,8 +23,8 @@ from gpt_mesh.tokenizer.loading import LocalFolder
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Keys that change the arithmetic unless they are false or empty. Others, such as `bias`, show as extra tensors.
 _UNSUPPORTED = ("use_dora", "use_qalora", "lora_bias", "layer_replication", "alora_invocation_tokens")
-# These ways to start an adapter change the base model too, and the folder does not hold that.
-_CHANGES_BASE = r"pissa.*|olora|corda|loftq|lora_ga"
+# Other ways to start an adapter, such as PiSSA, change the base model too, and the folder does not hold that.
+_KEEP_BASE = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def tensor_names(place: Place) -> tuple[str, str]:
@@ -204,7 +204,7 @@ def _take_rows(
 def _check(path: str, stored: dict[str, Any]) -> None:
     refused = [key for key in _UNSUPPORTED if stored.get(key)]
     refused += ["peft_type"] * (stored.get("peft_type") != "LORA")
-    refused += ["init_lora_weights"] * bool(re.fullmatch(_CHANGES_BASE, str(stored.get("init_lora_weights"))))
+    refused += ["init_lora_weights"] * (str(stored.get("init_lora_weights")).lower() not in _KEEP_BASE)
     for key in refused:
         raise InputError(
             f"{path}: {key} is {show(stored.get(key))}, and only plain LoRA is supported. Merge this adapter with "
@@ -220,7 +220,7 @@ def _base_of(path: str, stored: dict[str, Any]) -> str:
         return name
     # A name that starts with a folder of this machine is a path that has gone.
     if isinstance(name, str) and hub.is_name(name) and not files.is_dir(name.partition("/")[0]):
-        return hub.PREFIX + name
+        return hub.PREFIX + name + (f"@{stored['revision']}" if stored.get("revision") else "")
     raise InputError(
         f"{path}: base_model_name_or_path is {show(name)}. Set it to the model's folder, or to hf:NAME on the hub."
     )

@@ -25,6 +25,7 @@ _ROWS_AT_ONCE = 4096
 class Base(NamedTuple):
     name: str | None  # By which transformers finds it, if it can.
     token_ids: list[int]  # Those whose rows it lacks, or has otherwise.
+    revision: str | None = None
 
 
 def base_of(model: Exported) -> Base:
@@ -42,7 +43,10 @@ def base_of(model: Exported) -> Base:
             continue
         _check_settings(model, source)
         if type(source) is HuggingFaceModel:
-            return Base(source.path.removeprefix(hub.PREFIX), sorted(ids | trained))
+            if not source.path.startswith(hub.PREFIX):
+                return Base(source.path, sorted(ids | trained))
+            name, revision = hub.resolve(source.path.removeprefix(hub.PREFIX))
+            return Base(name, sorted(ids | trained), revision)
         _say(
             model,
             f"The adapters belong to {source.path}, which is no plain model of transformers'. Export that with "

@@ -47,6 +47,7 @@ def write(model: Exported, folder: str) -> None:
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.name,
+        "revision": base.revision,
         "target_modules": sorted(ranks),
         "r": rank,
         "lora_alpha": scale * rank,

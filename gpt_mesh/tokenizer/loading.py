@@ -110,8 +110,9 @@ def _hub_templates(repository: str) -> list[str]:
     import huggingface_hub
 
     names = {f"{TOOL_USE}.jinja"}
+    name, revision = hub.resolve(repository)
     try:
-        listed = huggingface_hub.list_repo_tree(repository, _TEMPLATES)
+        listed = huggingface_hub.list_repo_tree(name, _TEMPLATES, revision=revision)
         names.update(os.path.basename(entry.path) for entry in listed)
     except Exception:  # Each version of the client raises its own HTTP library's errors.
         note(f"{repository}: the hub did not list its {_TEMPLATES}, so only {TOOL_USE} is kept of those.")

@@ -1,8 +1,10 @@
 """Both notebooks, top to bottom in a kernel, with only their first cell's settings made small."""
 
+import importlib.util
 import json
 import os
 import re
+import subprocess
 from pathlib import Path
 
 import nbformat
@@ -10,6 +12,8 @@ import pytest
 from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 from support import ROOT, metrics_of
+
+from gpt_mesh import accelerators
 
 SMALL = {
     "n_layer": 1,
@@ -42,6 +46,30 @@ def kernel_environment(monkeypatch, tmp_path):
     for name in "IPYTHONDIR", "JUPYTER_DATA_DIR":
         monkeypatch.setenv(name, str(tmp_path / name))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "device", "extras"),
+    [
+        ("train.ipynb", "clone/colab", None, [""]),
+        ("train.ipynb", ".", "attached_tpu", ["", "[tpu]"]),
+        ("finetune.ipynb", ".", "nvidia_gpu_present", ["", "[gpu]"]),
+    ],
+)
+def test_as_opened_it_finds_or_asks_for_the_clone_and_installs_the_runtimes_extra(
+    monkeypatch, name, folder, device, extras
+):
+    for made in "gpt_mesh", "colab":
+        Path("clone", made).mkdir(parents=True)
+    clone, installed = os.path.abspath("clone"), []
+    cells = [cell.source for cell in nbformat.read(ROOT / "colab" / name, 4).cells if cell.cell_type == "code"]
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    monkeypatch.setattr(subprocess, "run", lambda words, **_: installed.append(words[-1]))
+    for finder in "attached_tpu", "nvidia_gpu_present":
+        monkeypatch.setattr(accelerators, finder, lambda found=finder == device: found)
+    exec("\n".join(cells[:2]), {"input": lambda _: "clone"} if folder == "." else {})
+    assert installed == [clone + extra for extra in extras]
 
 
 def test_one_notebook_goes_from_text_to_an_export_and_the_other_fine_tunes_that():

@@ -1,5 +1,6 @@
 """Prompts, pairs and conversations as ids, against transformers."""
 
+import functools
 import http.server
 import json
 import threading
@@ -203,7 +204,7 @@ def test_a_side_file_that_the_hub_refuses_is_an_error_and_one_that_it_lacks_is_n
         threading.Thread(target=server.serve_forever, daemon=True).start()
         download, address = huggingface_hub.hf_hub_download, f"http://127.0.0.1:{server.server_port}"
         local = {"endpoint": address, "cache_dir": tmp_path / "hub", "token": False}
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *names: download(*names, **local))
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", functools.partial(download, **local))
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setattr(time, "sleep", lambda _: None)  # The client waits between its tries.

@@ -209,7 +209,7 @@ def test_a_template_named_tool_use_is_used_with_tools_and_all_templates_are_kept
     monkeypatch.setattr(
         huggingface_hub,
         "list_repo_tree",
-        lambda _, folder: [
+        lambda _, folder, revision: [
             SimpleNamespace(path=f"{folder}/{path.name}") for path in Path("saved", folder).iterdir()
         ],
     )

@@ -133,6 +133,15 @@ def test_an_adapter_that_is_not_plain_lora_is_refused_by_name(options, cause):
         Estimator.load("adapter")
 
 
+def test_an_adapter_whose_start_may_have_changed_its_base_is_refused():
+    saved_adapter("llama")
+    path = Path("adapter/adapter_config.json")
+    for start in "astra", "pissa_niter_4", "one_of_next_year":
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"init_lora_weights": start}))
+        with pytest.raises(InputError, match=f"init_lora_weights is.*{start}"):
+            Estimator.load("adapter")
+
+
 def test_what_is_not_frozen_has_pytorchs_gradient_and_the_rest_has_no_state():
     freeze = "*_embedding,layer_0,layer_?/mlp/in/weight"
     estimator, reference = with_reference(n_layer=3, freeze=freeze, scan_layers=True)

@@ -94,9 +94,10 @@ def open_model(model: str) -> HuggingFaceModel:
     _check_tensors(model, {place.tensor for place in places.values()}, tensors)
     has_tokenizer = _first(model, find, ["tokenizer.json"], ["vocab.json", "merges.txt"])
     tokenizer = model if model.startswith(hub.PREFIX) else LocalFolder(model)
+    name = hub.resolve(model.removeprefix(hub.PREFIX))[0] if model.startswith(hub.PREFIX) else model
     return HuggingFaceModel(
         path=model,
-        name=os.path.basename(os.path.abspath(model.removeprefix(hub.PREFIX))),
+        name=os.path.basename(os.path.abspath(name)),
         settings=settings,
         tokenizer=tokenizer if has_tokenizer else None,
         places=places,
@@ -170,7 +171,8 @@ def _on_hub(model: str) -> _Find:
     repository = model.removeprefix(hub.PREFIX)
     if not hub.is_name(repository):
         raise InputError(
-            f"{model}: is not a hub name such as hf:openai-community/gpt2. A folder needs no {hub.PREFIX}."
+            f"{model}: is not a hub name such as hf:openai-community/gpt2, or hf:NAME@REVISION. A folder "
+            f"needs no {hub.PREFIX}."
         )
 
     def find(name: str) -> str | None:

@@ -51,7 +51,7 @@ class Saver:
         """The `frozen` variables are written once. Later checkpoints link to those files, or to `resumed`'s."""
         self._mesh, self._config, self._tokenizer = mesh, config, tokenizer
         self._shared = SharedBundle.of(resumed) if frozen and resumed and mesh.devices.is_chief else None
-        self._start = origins.record(config, resumed) if frozen and mesh.devices.is_chief else {}
+        self._start = origins.record(config, resumed) if mesh.devices.is_chief else {}
         self._frozen = {name: state[name] for name in frozen}
         self._state = state = {name: variable for name, variable in state.items() if name not in frozen}
         self._thread = ThreadPoolExecutor(1, "save")
