@@ -5,7 +5,6 @@ import json
 import subprocess
 
 from cases import GPT_MESH, PEERS, shapes, training_case
-from lowering import lower, replay
 from rounds import Contender, interleave, print_table
 from wall_clock import depth, race, recipes, start
 
@@ -14,10 +13,10 @@ from gpt_mesh.config.reading import parse_overrides
 
 
 def train(args: argparse.Namespace) -> None:
-    """Training speed and memory against PyTorch and JAX."""
+    """Training speed and memory against PyTorch and JAX; --set changes keys."""
     for shape in shapes(args):
         for precision in args.precision:
-            case = training_case(args, precision, shape)
+            case = training_case(args, precision, shape, **parse_overrides(args.set))
             ours, matmul = (
                 # Suspending a process does not stop its GPU, whose memory also shows only from within.
                 Contender("gpt-mesh", "ours.py" if nvidia_gpu_present() else "command.py", case),
@@ -35,7 +34,7 @@ def train(args: argparse.Namespace) -> None:
             flops = per_token * ours.median
             share, rate = flops / matmul.median, matmul.median / 1e9
             print(
-                f"model FLOPs: {flops / 1e9:.0f} G/s, {share:.0%} of TensorFlow's matmul rate of {rate:.0f}"
+                f"model FLOPs: {flops / 1e9:.0f} G/s, {share:.0%} of our runtime's matmul rate of {rate:.0f}"
             )
 
 
@@ -117,7 +116,7 @@ def context(args: argparse.Namespace) -> None:
 def main() -> None:
     tasks = {
         task.__name__: task
-        for task in (train, lora, devices, scan, stages, context, start, depth, race, recipes, lower, replay)
+        for task in (train, lora, devices, scan, stages, context, start, depth, race, recipes)
     }
     epilog = "\n".join(f"{name:9}{task.__doc__}" for name, task in tasks.items())
     parser = argparse.ArgumentParser(
@@ -133,19 +132,15 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="in a round")
-    parser.add_argument("--lowered", nargs="+", metavar="FILE", help="for lower and replay")
-    parser.add_argument("--set", nargs="+", default=[], metavar="key=value", help="for lower and scan")
+    parser.add_argument("--set", nargs="+", default=[], metavar="key=value", help="for train and scan")
     args = parser.parse_args()
-    is_lowered = args.task in ("lower", "replay")
-    if is_lowered != bool(args.lowered):
-        parser.error("lower and replay need --lowered FILE, and no other task takes that")
-    if args.set and args.task not in ("lower", "scan"):
-        parser.error("--set is for lower and scan")
+    if args.set and args.task not in ("train", "scan"):
+        parser.error("--set is for train and scan")
     if args.task in ("race", "recipes") and not args.data:
         parser.error(f"{args.task} needs --data, a text file such as tiny Shakespeare")
-    if args.precision and (is_lowered or args.task in ("start", "depth", "recipes")):
+    if args.precision and args.task in ("start", "depth", "recipes"):
         parser.error(f"{args.task} chooses its own precision; leave out --precision")
-    if not args.precision and not is_lowered:
+    if not args.precision:
         plan = subprocess.check_output([*GPT_MESH, "plan", "tiny", "--json", "--no-measure"])
         args.precision = ["float32"] + ["bfloat16"] * (json.loads(plan)["precision"] == "bfloat16")
     tasks[args.task](args)

@@ -3,10 +3,12 @@
 import time
 from typing import Any
 
-from protocol import CASE, report, serve, training_settings, wait_for_round, watch_device
+import numpy as np
+from protocol import CASE, jax_peak, report, serve, training_settings, wait_for_round, watch_device
 
 import gpt_mesh
 from gpt_mesh import Config, Hook, accelerators, runtime
+from gpt_mesh.config import Layout
 from gpt_mesh.inputs import Inputs
 from gpt_mesh.planning.cores import dedicate_process
 
@@ -39,25 +41,26 @@ def train() -> None:
 
 
 def matmul() -> None:
-    """TensorFlow's own rate, at the shape of GPT-2's MLP."""
+    """Our runtime's own rate, at the shape of GPT-2's MLP."""
     from gpt_mesh.mesh.shim import tf
+    from gpt_mesh.planning.machine import Machine
 
-    rows, repeats = (16384, 200) if tf.config.list_physical_devices("GPU") else (1024, 20)
-    x, up, down = (
-        tf.cast(tf.random.normal(shape, stddev=shape[0] ** -0.5), CASE.precision)
-        for shape in ([rows, 768], [768, 3072], [3072, 768])
-    )
+    rows, repeats = (16384, 200) if ON_GPU else (1024, 20)
 
-    @tf.function(autograph=False)
-    def chain(x: Any, up: Any, down: Any) -> Any:
+    def chain(_: Any, __: Any, seed: Any) -> Any:
+        x, up, down = (
+            tf.cast(tf.random.stateless_normal(shape, seed, stddev=shape[0] ** -0.5), CASE.precision)
+            for shape in ([rows, 768], [768, 3072], [3072, 768])
+        )
         for _ in range(repeats):
             x = x @ up @ down
-        return x[0, 0]
+        return tf.reduce_sum(x)
 
-    serve(lambda: chain(x, up, down).numpy(), repeats * 4 * rows * 768 * 3072)
+    program = Machine(Config.load("tiny", device_count=1)).mesh(Layout((("x", 1),))).program(chain, {})
+    serve(lambda: program([np.zeros(2, np.int32)])[0].numpy(), repeats * 4 * rows * 768 * 3072)
 
 
 runtime.own_process()  # As the `gpt-mesh` command does.
 if ON_GPU:
-    watch_device(lambda: runtime.tensorflow().config.experimental.get_memory_info("GPU:0")["peak"])
+    watch_device(jax_peak)
 {"train": train, "matmul": matmul}[CASE.task]()

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import texts
-from protocol import CASE, serve, watch_device
+from protocol import CASE, jax_peak, serve, watch_device
 
 import gpt_mesh
 from gpt_mesh import accelerators, runtime
@@ -47,5 +47,5 @@ def estimators() -> None:
 
 
 if accelerators.nvidia_gpu_present():
-    watch_device(lambda: runtime.tensorflow().config.experimental.get_memory_info("GPU:0")["peak"])
+    watch_device(jax_peak)
 {"sample": sample, "score": score, "estimators": estimators}[CASE.task]()

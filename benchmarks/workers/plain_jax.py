@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 import numpy as np
-from protocol import CASE, serve, watch_device
+from protocol import CASE, jax_peak, serve, watch_device
 
 # JAX would otherwise look for a TPU, and take a whole GPU from the other contenders.
 os.environ.setdefault("JAX_PLATFORMS", "cuda,cpu" if os.path.exists("/dev/nvidia0") else "cpu")
@@ -62,7 +62,7 @@ def step(state: tuple, ids: Any) -> tuple:
 
 def main() -> None:
     if ON_GPU:
-        watch_device(lambda: jax.devices()[0].memory_stats()["peak_bytes_in_use"])
+        watch_device(jax_peak)
     if CASE.precision == "float32":
         jax.config.update("jax_default_matmul_precision", "highest")  # As ours: float32 is not TF32.
     shapes = [

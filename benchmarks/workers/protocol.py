@@ -27,6 +27,12 @@ def watch_device(peak: Callable[[], int]) -> None:
     _device_peaks.append(peak)
 
 
+def jax_peak() -> int:
+    import jax
+
+    return jax.local_devices()[0].memory_stats()["peak_bytes_in_use"]
+
+
 def report(**values: float) -> None:
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     memory = {"peak_bytes": host, "device_bytes": sum(peak() for peak in _device_peaks)}

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.metadata
 import platform
+import re
 import secrets
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ from gpt_mesh.planning.plan import make_plan
 
 _STEPS = 3
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 0.03, "float16": 0.01}
-_LIBRARIES = "jaxlib", "nvidia-cudnn-cu12", "nvidia-nccl-cu12", "nvidia-cublas-cu12", "libtpu"
+_LIBRARIES = r"jaxlib|libtpu|nvidia-(cudnn|nccl|cublas)(-cu\d+)?"
 
 Verdict = tuple[bool, str]
 
@@ -173,8 +174,8 @@ def _error(actual: np.ndarray, expected: np.ndarray) -> float:
 
 def _versions(devices: str) -> str:
     found = versions()
-    for name in _LIBRARIES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
+    for package in importlib.metadata.distributions():
+        if re.fullmatch(_LIBRARIES, package.name or ""):
+            found[package.name] = package.version
     listed = ", ".join(f"{name} {version}" for name, version in found.items())
     return f"{devices}; {platform.platform()}, {runtime.cores()} cores; {listed}"
