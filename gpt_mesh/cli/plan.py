@@ -148,6 +148,8 @@ def _readable(result: dict[str, Any]) -> dict[str, Any]:
     rows["fits"] = "yes" if result["fits"] else "no, it does not fit"
     if "advice" in rows:
         rows["advice"] = rows["advice"] or "no setting helps; use more or larger devices, or a smaller model"
+    if "overlapped" in rows:
+        rows["overlapped"] = f"{result['overlapped']:.1%} of the bytes of collectives"
     rows["flops"] = f"{result['flops']:.3g}"
     rows["epochs"] = result["epochs"] and f"{result['epochs']:,.{2 if result['epochs'] >= 0.1 else 6}f}"
     if parts := result["seconds_by_part"]:

@@ -61,12 +61,14 @@ def lower(
     return Lowered(hlo, changed, outputs, aliases)
 
 
-def flags_of(gpu: Gpu | None) -> dict[str, Any]:
+def flags_of(gpu: Gpu | None, replicas: int) -> dict[str, Any]:
     """XLA's flags for a program."""
     if gpu is None:
         return {}
     return {
         "xla_gpu_enable_triton_gemm": False,  # cuBLAS can add biases and apply GELU.
+        "xla_gpu_enable_latency_hiding_scheduler": replicas > 1,  # Collectives run beside matmuls.
+        "xla_gpu_enable_analytical_sol_latency_estimator": False,  # It would hide most behind a small kernel.
         "xla_gpu_exclude_nondeterministic_ops": gpu.deterministic,
     }
 
@@ -114,7 +116,7 @@ class XlaMesh(Mesh):
         specs = {name: variable.sharding.slice_spec for name, variable in state.items()}
         spent = [index for index, x in enumerate(tf.nest.flatten(example)) if isinstance(x, Buffer)]
         lowered = lower(function, layout, specs, signature_of(example), gpu, spent)
-        flags = flags_of(gpu) | (compile_cache.tuning_flags() if gpu else {})
+        flags = flags_of(gpu, layout.size) | (compile_cache.tuning_flags() if gpu else {})
         run = pjrt.load(lowered.hlo, lowered.aliases, self.devices.replicas, flags)
         held = {name: list(variable.slices.values()) for name, variable in state.items()}
         output_specs = tf.nest.flatten(lowered.outputs)

@@ -7,6 +7,7 @@ from gpt_mesh.mesh.jit import barrier, current_gpu
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.ops.graph import Graph
 from gpt_mesh.ops.operation import PassThrough, spec_of
+from gpt_mesh.ops.weights import Weight
 
 Function = Callable[[mtf.Tensor], list[mtf.Tensor]]
 
@@ -27,6 +28,9 @@ class _Recompute(PassThrough):
         x, dy = _Barrier([x, grad_ys[0]], [spec_of(x), spec_of(grad_ys[0])]).outputs
         first = len(self.graph.operations)
         ys = self._function(x)
+        for operation in self.graph.operations[first:]:
+            if isinstance(operation, Weight):
+                operation.is_recent = True
         dx, _ = mtf.gradients(ys, [x, anchor], [dy, *grad_ys[1:]], operations=self.graph.operations[first:])
         # With no gradient for its results, the first run of the function is left out of the backward pass.
         return [dx] + [None] * (len(self.inputs) - 1)

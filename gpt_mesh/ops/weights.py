@@ -9,6 +9,8 @@ from gpt_mesh.ops.parameter import Parameter
 class Weight(Operation):
     """An operation whose result can be made again from the stored parameters."""
 
+    is_recent = False  # Made in the backward pass itself, so that keeping it costs one layer's weights.
+
     def reread(self) -> mtf.Tensor:
         raise NotImplementedError
 
@@ -49,7 +51,9 @@ class AccumulateGrad(Operation):
 
 def for_backward(x: mtf.Tensor) -> mtf.Tensor:
     """`x`, or a fresh read of it where keeping it would undo its sharding or copy its stack."""
-    return x.operation.reread() if isinstance(x.operation, Weight) and x.mesh.options.reread_weights else x
+    made = x.operation
+    rereads = isinstance(made, Weight) and x.mesh.options.reread_weights and not made.is_recent
+    return made.reread() if rereads else x
 
 
 def is_frozen(x: mtf.Tensor) -> bool:

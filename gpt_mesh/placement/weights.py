@@ -1,5 +1,6 @@
 """One device's parameters during a program: read for the graph, and their gradients collected."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from gpt_mesh.mesh.stacks import row
 from gpt_mesh.ops.elementwise import accumulate
 from gpt_mesh.ops.weights import Read
 from gpt_mesh.placement.storage import Storage
+
+_PREFETCH = 6  # A gather in the backward pass may start this many matrices ahead, which is about a layer.
 
 
 class DeviceWeights:
@@ -30,6 +33,8 @@ class DeviceWeights:
         self.gradients = dict(gradients or {})
         self._accumulated: set[str] = set()
         self._recent: dict[str, None] = {}  # Accumulated since `after_gradients`.
+        self._scattered: dict[str, None] = {}  # Those of them that are on their way to other devices.
+        self._latest: deque[tf.Tensor] = deque(maxlen=_PREFETCH)  # Gradients of gathered weights.
 
     def for_layer(self, index: tf.Tensor, gradients: Mapping[str, tf.Tensor]) -> "DeviceWeights":
         return DeviceWeights(self._device, self._storage, self._slices, gradients, self._cast, index)
@@ -44,7 +49,9 @@ class DeviceWeights:
         along = self._storage.along(parameter.layer)
         if along is None or not self._storage.is_gathered(parameter):
             return value
-        return self._device.gather(barrier([value])[0], self._storage.batch_axes, along)
+        # Tied to an earlier gradient, or XLA would keep the forward pass's copy in place of gathering again.
+        value = barrier([value, *list(self._latest)[:1]])[0]
+        return self._device.gather(value, self._storage.batch_axes, along)
 
     def accumulate_grad(
         self, parameter: ops.Parameter, gradient: Any, unsummed: Axes
@@ -57,7 +64,9 @@ class DeviceWeights:
             gradient = tf.convert_to_tensor(gradient)
         if along is not None and storage.is_gathered(parameter):
             shard = device.scatter if set(storage.batch_axes) <= set(unsummed) else device.split
-            gradient = shard(tf.convert_to_tensor(gradient), storage.batch_axes, along)
+            self._latest.append(tf.convert_to_tensor(gradient))
+            self._scattered[parameter.name] = None
+            gradient = shard(self._latest[-1], storage.batch_axes, along)
             unsummed = tuple(axis for axis in unsummed if axis not in storage.batch_axes)
         if unsummed != deferred:
             gradient = device.sum(gradient, tuple(axis for axis in unsummed if axis not in deferred))
@@ -76,7 +85,9 @@ class DeviceWeights:
         return total
 
     def after_gradients(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-        names, self._recent = self._recent, {}
+        """A gradient that is being scattered may take until the next call, so that matmuls go on meanwhile."""
+        names = [name for name in self._recent if name not in self._scattered]
+        self._recent, self._scattered = self._scattered, {}
         tied = barrier([*tensors, *(self.gradients[name] for name in names)])
         self.gradients.update(zip(names, tied[len(tensors) :], strict=True))
         return tied[: len(tensors)]

@@ -112,6 +112,8 @@ def _relaxations(plan: Plan) -> Iterator[dict[str, Any]]:
         yield {"tokens_per_mb_per_replica": None}
     if hardware.count > 1 and (settings.mesh_shape, settings.layout) != ("auto", "auto"):
         yield {"mesh_shape": "auto", "layout": "auto"}
+    if hardware.count > 1 and settings.shard_state == "all":
+        yield {"shard_state": "optimizer"}
     if settings.recompute_grad:
         yield {"recompute_grad": False}
 

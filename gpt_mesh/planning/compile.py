@@ -46,7 +46,7 @@ def compiled(plan: Plan) -> dict[str, float]:
         "JAX_PLATFORMS": "cpu",
         "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
     }
-    flags = xla.flags_of(gpu_of(hardware, plan.config))
+    flags = xla.flags_of(gpu_of(hardware, plan.config), plan.layout.size)
     job = {
         "hardware": dataclasses.asdict(hardware),
         "replicas": plan.layout.size,
