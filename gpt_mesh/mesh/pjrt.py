@@ -158,12 +158,19 @@ def load(
     # Replicas have values of their own. To JAX they are copies, and it never compares them.
     spread = jax.NamedSharding(jax.sharding.Mesh(devices, "replica"), jax.P())
 
+    failures: list[Exception] = []
+
     def run(columns: Sequence[Sequence[Any]]) -> list[list[Any]]:
         with _plain_errors():
             arrays = [
                 jax.make_array_from_single_device_arrays(each[0].shape, spread, each) for each in columns
             ]
-            return executable.execute_sharded(arrays).disassemble_into_single_device_arrays()
+            if not failures:  # A launch that failed may still hold a lock, for which the next would wait.
+                try:
+                    return executable.execute_sharded(arrays).disassemble_into_single_device_arrays()
+                except Exception as error:  # C++'s exceptions come as various of Python's.
+                    failures.append(error)
+            raise faults.of_xla(failures[0]) from failures[0]
 
     return run
 

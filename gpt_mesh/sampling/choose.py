@@ -32,29 +32,50 @@ class Numbers(NamedTuple):
         return cls(options.temperature, top_p, options.repetition_penalty, top_k, float(options.entmax))
 
 
+class Stages(NamedTuple):
+    """Which of them a draw goes through: booleans, or tensors that the program branches on."""
+
+    penalty: Any
+    is_greedy: Any
+    top_k: Any
+    entmax: Any
+    top_p: Any
+
+    @classmethod
+    def of(cls, fed: Numbers) -> "Stages":
+        is_greedy = (fed.temperature == 0) | (fed.top_p == 0) | (fed.top_k == 1)
+        return cls(fed.repetition_penalty != 1, is_greedy, fed.top_k > 0, fed.entmax > 0, fed.top_p < 1)
+
+
 def choose(
-    numbers: tf.Tensor, logits: tf.Tensor, seen: tf.Tensor, keys: tf.Tensor, positions: tf.Tensor
+    numbers: tf.Tensor,
+    logits: tf.Tensor,
+    seen: tf.Tensor,
+    keys: tf.Tensor,
+    positions: tf.Tensor,
+    known: Stages | None = None,
 ) -> tf.Tensor:
     """`logits` and `seen` are [rows, tokens]. A row's draw depends on its key and its position alone."""
     fed, logits = Numbers(*tf.unstack(numbers)), tf.cast(logits, tf.float32)
-    logits = _only_if(_penalizes(fed), lambda x: _penalized(x, seen, fed.repetition_penalty), logits)
+    stages = known or Stages.of(fed)
+    logits = _only_if(stages.penalty, lambda x: _penalized(x, seen, fed.repetition_penalty), logits)
 
     def drawn() -> tf.Tensor:
         x = (logits - tf.reduce_max(logits, 1, keepdims=True)) / tf.maximum(fed.temperature, 1e-20)
-        limits = (fed.top_k > 0) & (fed.top_k < logits.shape[1])
-        x = _only_if(limits, lambda x: _top(x, tf.cast(fed.top_k, tf.int32)), x)
-        x = _only_if(fed.entmax > 0, _entmax, x)
-        x = _only_if(fed.top_p < 1, lambda x: _nucleus(x, fed.top_p), x)
+        x = _only_if(stages.top_k, lambda x: _top(x, tf.cast(tf.minimum(fed.top_k, x.shape[1]), tf.int32)), x)
+        x = _only_if(stages.entmax, _entmax, x)
+        x = _only_if(stages.top_p, lambda x: _nucleus(x, fed.top_p), x)
         return _draw(x, keys, positions)
 
-    is_greedy = tf.equal(fed.temperature, 0) | tf.equal(fed.top_p, 0) | tf.equal(fed.top_k, 1)
-    return tf.cond(is_greedy, lambda: tf.argmax(logits, 1, tf.int32), drawn)
+    return _either(stages.is_greedy, lambda: tf.argmax(logits, 1, tf.int32), drawn)
 
 
-def with_seen(numbers: tf.Tensor, seen: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
+def with_seen(
+    numbers: tf.Tensor, seen: tf.Tensor, tokens: tf.Tensor, known: Stages | None = None
+) -> tf.Tensor:
     """`seen` after each row's new token, if the penalty will read it."""
-    penalizes = _penalizes(Numbers(*tf.unstack(numbers)))
-    return _only_if(penalizes, lambda x: x | tf.equal(tf.range(x.shape[1]), tokens[:, None]), seen)
+    stages = known or Stages.of(Numbers(*tf.unstack(numbers)))
+    return _only_if(stages.penalty, lambda x: x | tf.equal(tf.range(x.shape[1]), tokens[:, None]), seen)
 
 
 def key_of(seed: int, index: int, ids: Sequence[int] = ()) -> tuple[int, ...]:
@@ -76,12 +97,14 @@ def _hash_terms(ids: Any, positions: Any) -> Any:
     return square * square % _PRIME * x % _PRIME
 
 
-def _only_if(condition: tf.Tensor, function: Callable, x: tf.Tensor) -> tf.Tensor:
-    return tf.cond(condition, lambda: function(x), lambda: x)
+def _only_if(condition: Any, function: Callable, x: tf.Tensor) -> tf.Tensor:
+    return _either(condition, lambda: function(x), lambda: x)
 
 
-def _penalizes(fed: Numbers) -> tf.Tensor:
-    return tf.not_equal(fed.repetition_penalty, 1)
+def _either(condition: Any, first: Callable, second: Callable) -> tf.Tensor:
+    return (
+        tf.cond(condition, first, second) if tf.is_tensor(condition) else first() if condition else second()
+    )
 
 
 def _penalized(logits: tf.Tensor, seen: tf.Tensor, penalty: tf.Tensor) -> tf.Tensor:

@@ -14,7 +14,7 @@ from gpt_mesh.ops.linear import times_transposed
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.placement.weights import DeviceWeights, cast_once
 from gpt_mesh.sampling.cache import EmptyCache, FedCache
-from gpt_mesh.sampling.choose import choose, with_seen
+from gpt_mesh.sampling.choose import Stages, choose, with_seen
 
 STEPS_PER_CALL = 32
 
@@ -24,6 +24,7 @@ class Decoder:
     model: PlacedModel
     n_tokens: int  # Ids from here on are never drawn.
     restart_positions: bool = False
+    stages: Stages | None = None  # Fixes them, since a GPU asks the host about each branch.
 
     def prefill(
         self, device: Device, slices: Mapping[str, Any], inputs: Mapping[str, tf.Tensor]
@@ -66,9 +67,12 @@ class Decoder:
                 state = state | {"start": start}
             hidden, *head_weights = graph.lower(device, feeds, weights, head.tensors, buffers)
             logits = self._logits(device, hidden[:, 0], *head_weights)
-            token = choose(numbers, logits, state["seen"], state["keys"], state["totals"])
+            token = choose(numbers, logits, state["seen"], state["keys"], state["totals"], self.stages)
             state = state | {"token": token, "position": positions + 1, "cache": buffers}
-            state |= {"seen": with_seen(numbers, state["seen"], token), "totals": state["totals"] + 1}
+            state |= {
+                "seen": with_seen(numbers, state["seen"], token, self.stages),
+                "totals": state["totals"] + 1,
+            }
             return step + 1, tf.where(tf.equal(tf.range(STEPS_PER_CALL), step), token[:, None], drawn), state
 
         start = 0, tf.zeros([rows, STEPS_PER_CALL], tf.int32), inputs["state"]

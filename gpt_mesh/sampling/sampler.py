@@ -1,5 +1,6 @@
 """The host's side of sampling: batching prompts, calling the decoder, and going on past the context."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from gpt_mesh.placement import PlacedModel, packing
 from gpt_mesh.placement.boundaries import Boundaries
 from gpt_mesh.placement.packing import Text
 from gpt_mesh.sampling.cache import fill
-from gpt_mesh.sampling.choose import Numbers, key_of
+from gpt_mesh.sampling.choose import Numbers, Stages, key_of
 from gpt_mesh.sampling.decoder import STEPS_PER_CALL, Decoder
 from gpt_mesh.sampling.options import SamplingOptions
 from gpt_mesh.sampling.prompts import Encoded, Prompt, Prompts
@@ -73,6 +74,9 @@ class Sampler:
         longest = max(len(sample.prompt.ids) for sample in batch) + options.max_new_tokens - 1
         length = min(context, max(64, self._rounded_up(longest)))
         states: list[dict[str, Any]] = []
+        decoder = self._decoder
+        if self._model.mesh.devices.jit_mode is JitMode.WHOLE:
+            decoder = dataclasses.replace(decoder, stages=Stages.of(Numbers(*numbers.tolist())))
         while active := [sample for sample in batch if sample.remaining]:
             # A text that outgrows the context is read afresh for each token, since all its positions move.
             room = context + 1 - max(len(sample.all_ids) for sample in active)
@@ -81,7 +85,7 @@ class Sampler:
                 states += self._first_states(batch, rows, length)
             steps = min(steps_per_call, max(room, 1), max(sample.remaining for sample in active))
             fed = {"steps": np.array(steps, np.int32), "numbers": numbers}
-            outputs = self._run(self._decoder.extend, [fed | {"state": state} for state in states])
+            outputs = self._run(decoder.extend, [fed | {"state": state} for state in states], decoder.stages)
             drawn, states = outputs[0][0], [state for _, state in outputs]
             del outputs  # Or the old cache would outlive its successor's making.
             yield drawn.numpy()[:, :steps]
@@ -150,12 +154,14 @@ class Sampler:
             caches = self._run(fill, inputs)
         return caches
 
-    def _run(self, function: Function, inputs: list) -> list[Any]:
+    def _run(self, function: Function, inputs: list, stages: Stages | None = None) -> list[Any]:
         model = self._model
         # Each device keeps whole sequences, since one token cannot be split.
         layout = model.mesh.layout.without("sequence", "memory_length")
         state = {} if function is fill else model.weights
-        return self._programs.run(function, inputs, lambda: model.mesh.program(function, state, layout))
+        return self._programs.run(
+            (function.__name__, stages), inputs, lambda: model.mesh.program(function, state, layout)
+        )
 
 
 def _sources(

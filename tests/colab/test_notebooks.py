@@ -62,7 +62,9 @@ def test_as_opened_it_finds_or_asks_for_the_clone_and_installs_the_runtimes_extr
     for made in "gpt_mesh", "colab":
         Path("clone", made).mkdir(parents=True)
     clone, installed = os.path.abspath("clone"), []
-    cells = [cell.source for cell in nbformat.read(ROOT / "colab" / name, 4).cells if cell.cell_type == "code"]
+    cells = [
+        cell.source for cell in nbformat.read(ROOT / "colab" / name, 4).cells if cell.cell_type == "code"
+    ]
     monkeypatch.chdir(folder)
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
     monkeypatch.setattr(subprocess, "run", lambda words, **_: installed.append(words[-1]))

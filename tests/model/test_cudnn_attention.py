@@ -206,8 +206,10 @@ def test_the_custom_calls_are_those_that_jax_makes(monkeypatch, dtype, window, e
     expected = traced.lower(lowering_platforms=("cuda",)).as_text("hlo")
     compiled = tf.function(ours, jit_compile=True, autograph=False)
     actual = compiled.experimental_get_compiler_ir(*specs(dtype=dtype))("hlo")
-    assert len(custom_calls(expected)) == 2
-    assert custom_calls(actual) == custom_calls(expected)
+    wanted = custom_calls(expected)
+    assert len(wanted) == 2
+    wanted[1][-1]["cudnn_fmha_backend_config"]["force_deterministic"] = True  # JAX leaves that to XLA.
+    assert custom_calls(actual) == wanted
 
 
 @pytest.mark.parametrize(("extra", "causal"), [("starts", True), (None, True), ("starts", False)])

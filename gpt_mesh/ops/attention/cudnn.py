@@ -108,9 +108,14 @@ def forward(
 def backward(options: AttentionOptions, saved: Saved, dy: tf.Tensor) -> list[tf.Tensor]:
     """From the output's gradient, those of q, k and v."""
     merged, keys = _merged(dy), tf.TensorSpec([*dy.shape[:2], *dy.shape[3:]], dy.dtype)
+    config, gpu = _config(options, merged, _BACKWARD_MATMULS, bool(saved.bias)), jit.current_gpu()
+    if (
+        gpu and gpu.deterministic
+    ):  # XLA would mark only the first of equal calls, and then not find the others.
+        config["force_deterministic"] = True
     dq, dk, dv = _custom_call(
         _TARGETS[bool(saved.bias)] + "Backward",
-        _config(options, merged, _BACKWARD_MATMULS, bool(saved.bias)),
+        config,
         [*saved.qkv, saved.log_sum, _by_position(dy), *saved.bias, saved.out],
         [merged, keys, keys],
     )
