@@ -20,7 +20,7 @@ def _span(key: str, value: Any) -> tuple[int, int]:
 class WatchSettings:
     wandb_project: str | None = setting(None, "Also log to this Weights & Biases project.")
     profile_steps: tuple[int, int] | None = setting(
-        None, "A step, or `[first, last]`, to record with TensorFlow's profiler.", parse=_span
+        None, "A step, or `[first, last]`, to record with the profiler.", parse=_span
     )
     peak_tflops: float | None = setting(
         None, "One device's peak, for `mfu`; when absent, the maker's for a known GPU or TPU.", least=1e-6

@@ -96,7 +96,7 @@ def test_settings_that_leave_memory_idle_are_kept_and_get_advice(capsys):
 
 
 @pytest.mark.skipif(
-    not importlib.util.find_spec("jax_cuda12_plugin"), reason='needs pip install ".[compile-gpu]"'
+    not importlib.util.find_spec("jax_cuda12_plugin"), reason='needs pip install ".[gpu]"'
 )
 def test_gpt2_compiled_for_an_h100_keeps_to_its_bytes(capsys):
     arguments = "gpt2_small", "train_batch_size=32", "--hardware", "h100", "--compile"
@@ -104,6 +104,11 @@ def test_gpt2_compiled_for_an_h100_keeps_to_its_bytes(capsys):
     assert plain["bytes_moved_other"] <= 55e9 and plain["bytes_moved"] <= 105e9
     assert plain["bytes_compiled"] <= 12 * GIB and masked["bytes_moved"] <= 1.1 * plain["bytes_moved"]
     assert 0.95 <= plain["bytes_per_device"] / plain["bytes_compiled"] <= 1.2
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda12_plugin"), reason='needs pip install ".[gpu]"')
+def test_xl_compiled_for_eight_h100s_hides_most_of_its_collectives(capsys):
+    assert plan(capsys, "gpt3_XL", "--hardware", "8xh100", "--compile")["overlapped"] >= 0.8
 
 
 def test_compiling_without_the_compiler_names_the_extra(capsys, monkeypatch):
