@@ -102,7 +102,7 @@ def mute_cpp_stdout() -> None:
     if sys.platform == "linux":
         library = ctypes.CDLL("libstdc++.so.6")
         state = ctypes.byref(ctypes.c_char.in_dll(library, "_ZSt4cout"), ctypes.sizeof(ctypes.c_void_p))
-        library._ZNSt9basic_iosIcSt11char_traitsIcEE5clearESt12_Ios_Iostate(state, 1)
+        library["_ZNSt9basic_iosIcSt11char_traitsIcEE5clearESt12_Ios_Iostate"](state, 1)  # basic_ios::clear
 
 
 @contextlib.contextmanager

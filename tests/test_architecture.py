@@ -81,7 +81,7 @@ def test_only_the_shim_imports_tensorflows_private_parts():
 
 
 def test_no_module_uses_anothers_private_names():
-    """Only the shim may, for TensorFlow's."""
+    """Only two files may, for TensorFlow's and for JAX's."""
     wrong = []
     for _, path in modules():
         tree = ast.parse(path.read_text())
@@ -91,5 +91,5 @@ def test_no_module_uses_anothers_private_names():
         used = [node.attr for node in attributes if getattr(node.value, "id", "") not in ("self", "os")]
         used += [name.rpartition(".")[2] for name in imports_of(path)]
         private = {name for name in used if re.match(r"_(?!_|replace$|fields$|asdict$)", name)} - defined
-        wrong += [f"{path.name}: {name}" for name in private if path.name != "shim.py"]
+        wrong += [f"{path.name}: {name}" for name in private if path.name not in ("shim.py", "pjrt.py")]
     assert not wrong

@@ -153,7 +153,8 @@ def test_a_llama_has_the_loss_and_the_text_of_transformers_before_and_after_pack
     expected = greedy(model, theirs("the cat").input_ids)
     assert estimator.predict("the cat", **GREEDY)[0]["ids"] == expected
 
-    Estimator.load(folder, datasets=path, lr=0, train_steps=1, train_batch_size=1, model_path="run").train()
+    one_step = {"lr": 0, "train_steps": 1, "train_batch_size": 1, "precision": "float32"}
+    Estimator.load(folder, datasets=path, **one_step, model_path="run").train()
     assert metrics_of("run", "loss") == pytest.approx([loss], abs=1e-4)
     tuned = Estimator.load("run")
     assert tuned.predict("the cat", **GREEDY)[0]["ids"] == expected

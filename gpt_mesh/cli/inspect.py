@@ -6,12 +6,11 @@ import math
 import sys
 from typing import TYPE_CHECKING, Any
 
-from gpt_mesh.checkpoint import native
-from gpt_mesh.checkpoint.source import DamagedError
 from gpt_mesh.cli import arguments
 from gpt_mesh.errors import InputError, suggest
 
 if TYPE_CHECKING:
+    from gpt_mesh.checkpoint.native import Checkpoint
     from gpt_mesh.data.sources.dataset import LazyTokenizer
 
 _TOKENIZER_KEYS = ("tokenizer", "init_from", "chat_template", "parse_special_tokens")
@@ -34,7 +33,7 @@ def add(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from gpt_mesh.checkpoint import lookup
+    from gpt_mesh.checkpoint import lookup, native
 
     overrides = arguments.overrides_of(args)
     if not (native.is_complete(args.path) or native.checkpoint_folders(args.path)):
@@ -79,8 +78,9 @@ def run(args: argparse.Namespace) -> None:
     arguments.print_result(result, args.json)
 
 
-def _best_of(last: native.Checkpoint) -> native.Checkpoint | None:
+def _best_of(last: "Checkpoint") -> "Checkpoint | None":
     from gpt_mesh.checkpoint import lookup
+    from gpt_mesh.checkpoint.source import DamagedError
     from gpt_mesh.console import note
 
     try:

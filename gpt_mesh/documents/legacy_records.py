@@ -69,7 +69,7 @@ def _message(turn: dict[str, Any]) -> dict[str, Any]:
     fields = {key: value for key, value in turn.items() if value is not None}
     names = find_keys(fields, ["role", "from", "content", "value"])
     found = {key: fields.pop(name) for key, name in names.items()}
-    role = found.get("role", found.get("from")).strip().lower()
+    role = (found["role"] if "role" in found else found["from"]).strip().lower()
     content = found.get("content", found.get("value", ""))
     text = content if isinstance(content, str) else "".join(part["text"] for part in content)
     return {"role": _ROLES.get(role, role), "content": text, **fields}

@@ -71,7 +71,7 @@ def estimate(training: TrainingGraph, hardware: Hardware) -> Estimate:
 
     transient = walk.peak * (batching.count if batching.concurrent else 1)
     # TensorFlow's runtime reaches a neighbour only by gathering from all.
-    exchanged = walk.handed_on * (stages - 1 if hardware.kind == "CPU" else stages > 1)
+    exchanged: float = walk.handed_on * (stages - 1 if hardware.kind == "CPU" else stages > 1)
     if shares_ends(layout):
         exchanged += sum_traffic(walk.handed_on, stages)
     else:

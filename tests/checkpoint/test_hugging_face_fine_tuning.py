@@ -17,7 +17,7 @@ def test_fine_tuning_a_checkpoint_saved_at_step_362_000_takes_100_steps_with_a_f
     manifest = json.loads((old / native.MARKER).read_text())
     manifest["progress"]["step"] = 362_000
     (old / native.MARKER).write_text(json.dumps(manifest | {"checksum": native.checksum(manifest)}))
-    before = Estimator.load(old).evaluate(random_input_fn, steps=1)["loss"]
+    before = Estimator.load(old, eval_batch_size=4).evaluate(random_input_fn, steps=1)["loss"]
     config = small(init_from=old, train_steps=100, warmup_steps=10, lr_decay="linear", lr_final_fraction=0)
     lines = metrics_of(Estimator(config).train(random_input_fn))
     assert [line["step"] for line in lines] == list(range(1, 101))

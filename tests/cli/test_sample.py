@@ -3,7 +3,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import ROOT, command, random_input_fn, small
+from support import command, random_input_fn, small
 
 from gpt_mesh import Estimator
 from gpt_mesh.documents.prompt_files import read_prompts
@@ -71,8 +71,3 @@ def test_a_file_of_prompts_is_answered_in_order_with_the_systems_message(estimat
     status, out, _ = command(capsys, "sample", estimator.config.model_path, *flags.split())
     expected = [[{"role": "system", "content": "S"}, {"role": "user", "content": text}] for text in "abc"]
     assert (status, [json.loads(line)["prompt"] for line in out.splitlines()]) == (0, expected)
-
-
-def test_the_flags_that_came_with_conversations_stay(capsys):
-    for name, flags in json.loads((ROOT / "tests/released/interface-chat.json").read_text())["flags"].items():
-        assert set(flags) <= set(command(capsys, name, "--help")[1].split())

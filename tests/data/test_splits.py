@@ -128,10 +128,11 @@ def test_tokenize_keeps_a_folders_splits_unless_its_files_are_named(capsys):
 
 @kinds
 def test_copies_fall_on_one_side(kind):
-    for numbers in [*range(20)] * 2, [n for n in range(20) for _ in range(3)], [1, 2] * 10:
+    for numbers in [*range(20)] * 2, [n for n in range(20) for _ in range(3)]:
         trained, held_out = sides(corpus_of(write("a.jsonl", kind, numbers)))
         assert held_out and trained == {*numbers} - held_out != set()
-    assert sides(corpus_of(write("a.jsonl", kind, [1] * 20))) == ({1}, set())
+    for few in [1], [1, 2]:  # Holding out one of so few would lose half of what is taught.
+        assert sides(corpus_of(write("a.jsonl", kind, few * 20))) == ({*few}, set())
 
 
 @kinds

@@ -69,8 +69,14 @@ def traced(**placement):
 def test_only_activations_cross_and_those_that_are_held_do_not_grow_with_the_micro_batches():
     (few, hlo), (many, longer) = traced(train_batch_size=8), traced(train_batch_size=64)
     assert (few.batching.count, many.batching.count) == (8, 64)
-    sent = re.findall(r"= (\w+\[[\d,]*\])\S* (?:all-gather|all-reduce|reduce-scatter)\(", hlo)
-    assert sorted(sent) == ["f32[3]", "f32[4,1,1,16,32]", "f32[4,1,1,16,32]"]  # The first holds the metrics.
+    sent = re.findall(r"= (\w+\[[\d,]*\])\S* collective-permute\(.*source_target_pairs=(\S*\})", hlo)
+    assert sorted(sent) == [
+        ("f32[1,16,32]", "{{0,1},{1,2},{2,3},{3,0}}"),
+        ("f32[1,16,32]", "{{0,3},{1,0},{2,1},{3,2}}"),
+    ]
+    # Once a step all stages sum the metrics, and the gradients of the embeddings and the last norm.
+    shared = re.findall(r"= \w+\[([\d,]*)\]\S* (?:all-gather|all-reduce|reduce-scatter)\(", hlo)
+    assert sorted(map(int, shared)) == [3, (257 + 16 + 2) * 32 + 1]
     # The MLP's activations of seven micro-batches, for one layer.
     rings = [set(re.findall(r"f32\[(\d+),1,16,128\]", text)) - {"1"} for text in (hlo, longer)]
     assert rings == [{"7"}, {"7"}]

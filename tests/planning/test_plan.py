@@ -19,7 +19,7 @@ def plan(capsys, *arguments):
 
 def test_gpt3_xl_with_adam_does_not_fit_a_t4_and_the_advice_does(capsys):
     result = plan(capsys, "gpt3_XL", "--hardware", "t4")
-    assert not result["fits"] and result["mesh_shape"] == "x:1,y:1"
+    assert not result["fits"] and result["mesh_shape"] == "x:1"
     assert result["bytes_optimizer"] == pytest.approx(8 * result["parameters"], rel=1e-3)
     assert plan(capsys, "gpt3_XL", *result["advice"].split(), "--hardware", "t4")["fits"]
 
@@ -95,9 +95,7 @@ def test_settings_that_leave_memory_idle_are_kept_and_get_advice(capsys):
     assert advised["bytes_sent_per_step"] < held["bytes_sent_per_step"] / 4
 
 
-@pytest.mark.skipif(
-    not importlib.util.find_spec("jax_cuda12_plugin"), reason='needs pip install ".[gpu]"'
-)
+@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda12_plugin"), reason='needs pip install ".[gpu]"')
 def test_gpt2_compiled_for_an_h100_keeps_to_its_bytes(capsys):
     arguments = "gpt2_small", "train_batch_size=32", "--hardware", "h100", "--compile"
     plain, masked = plan(capsys, *arguments), plan(capsys, *arguments, "mask_documents=true")

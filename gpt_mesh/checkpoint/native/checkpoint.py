@@ -87,6 +87,7 @@ class Checkpoint(Source):
                 progress=_progress(manifest["progress"]),
                 manifest=manifest
                 | {
+                    "version": msgspec.convert(manifest["version"], int),
                     "tensors": {name: list(shape_of(shape)) for name, shape in manifest["tensors"].items()},
                     FROZEN: manifest.get(FROZEN, {}),
                     "working_folder": os.fspath(manifest["working_folder"]),

@@ -13,7 +13,7 @@ from gpt_mesh.tokenizer.tokenizer import Tokenizer
 # In characters. Longer documents are cut rather than held out whole, but not for less than a page or two.
 LONG = 1 << 17
 SHORTEST_TAIL = 1 << 12
-FEWEST_RECORDS = 10  # Of fewer, even one is more than a tenth.
+FEWEST_RECORDS = 10  # Of fewer different ones, even one is more than a tenth.
 
 
 def key_of(text: str) -> float:
@@ -49,12 +49,15 @@ class Holdout:
     def fitted(cls, fraction: float, pieces: Iterable[Piece], inputs: int) -> "Holdout":
         """One that leaves text on both sides. It reads only as many pieces as it takes to be sure."""
         count, lowest, highest = 0, math.inf, 0.0
-        for count, piece in enumerate(pieces, 1):
-            key = _key(piece)
+        keys: set[float] = set()
+        for piece in pieces:
+            count, key = count + 1, _key(piece)
+            if len(keys) < FEWEST_RECORDS:
+                keys.add(key)
             lowest, highest = min(lowest, key), max(highest, key if _is_short(piece) else math.inf)
-            if not piece.ends or (count >= FEWEST_RECORDS and lowest < fraction <= highest):
+            if not piece.ends or (len(keys) == FEWEST_RECORDS and lowest < fraction <= highest):
                 return cls(fraction)
-        if count < FEWEST_RECORDS:
+        if len(keys) < FEWEST_RECORDS:
             return cls(fraction, cuts_all=max(count, inputs) > 1)
         return cls(dividing(fraction, lowest, highest))
 

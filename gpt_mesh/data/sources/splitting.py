@@ -51,7 +51,7 @@ class Split:
     def records(self, keys: np.ndarray) -> tuple[np.ndarray, Division]:
         """For each pair or conversation, whether it is held out."""
         wanted = 0.0
-        if self.holds_out and len(keys) >= FEWEST_RECORDS:
+        if self.holds_out and len(np.unique(keys)) >= FEWEST_RECORDS:
             wanted = dividing(_halved(HELD_OUT_EXAMPLES / len(keys)), float(keys.min()), float(keys.max()))
         fraction = min(wanted, float(self.earlier[1:])) if self.earlier.startswith(_EXAMPLES) else wanted
         return keys < fraction, Division(f"{_EXAMPLES}{fraction!r}", fraction < wanted)
