@@ -8,8 +8,8 @@ from cases import GPT_MESH, PEERS, shapes, training_case
 from rounds import Contender, interleave, print_table
 from wall_clock import depth, race, recipes, start
 
-from gpt_mesh.accelerators import nvidia_gpu_present
 from gpt_mesh.config.reading import parse_overrides
+from gpt_mesh.host.accelerators import nvidia_gpu_present
 
 
 def train(args: argparse.Namespace) -> None:

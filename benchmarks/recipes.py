@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 import gpt_mesh
-from gpt_mesh import Config, Hook, runtime
+from gpt_mesh import Config, Hook
 from gpt_mesh.config.reading import parse_overrides
+from gpt_mesh.host import runtime
 from gpt_mesh.planning.cores import dedicate_process
 from gpt_mesh.tokenizer import load_tokenizer
 

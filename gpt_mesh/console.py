@@ -12,11 +12,18 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 _shows_notes = contextvars.ContextVar("shows_notes", default=True)
+_said: set[str] = set()
 
 
 def note(message: str) -> None:
     """Never fails: work goes on when its terminal or its pipe has closed."""
     if _shows_notes.get():
+        _write(message)
+
+
+def note_once(message: str) -> None:
+    if _shows_notes.get() and message not in _said:
+        _said.add(message)
         _write(message)
 
 

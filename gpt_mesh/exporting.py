@@ -1,34 +1,35 @@
 """What an export is made from: the stored files, or the model on its mesh."""
 
-import dataclasses
-
 from gpt_mesh.checkpoint import adapters, origins
 from gpt_mesh.checkpoint.hugging_face import HuggingFaceModel
+from gpt_mesh.checkpoint.source import Source
+from gpt_mesh.checkpoint.vocabulary import Grown
 from gpt_mesh.export.weights import Exported, reader_of
+from gpt_mesh.inputs import Inputs
+from gpt_mesh.loaded import Model, boundaries_of
 from gpt_mesh.model.tuning import tuning_of
-from gpt_mesh.session import Session
 
 
-def exported(session: Session, writes: bool) -> Exported:
-    config, source = session.config, session.inputs.source
+def exported(inputs: Inputs, weights: Model | Source, is_trained: bool, writes: bool) -> Exported:
+    config, source = inputs.config, inputs.source
     paths = [config.run.init_from] if config.run.init_from else []
     if source:
         # A resumed run's `init_from` may be relative to another folder, so it comes last unless it was typed.
-        own = [*[source.path] * (not session.inputs.resumes), *origins.of(source)]
+        own = [*[source.path] * (not inputs.resumes), *origins.of(source)]
         paths = paths + own if "init_from" in config.typed else own + paths
-    model = Exported(
+    return Exported(
         config.model,
-        lambda name, _: session.model.whole(name),
-        session.inputs.likely_tokenizer,
-        source.dtype if isinstance(source, HuggingFaceModel) and not session.is_training else "F32",
+        reader_of(Grown.of(weights))
+        if isinstance(weights, Source)
+        else lambda name, _: weights.placed.whole(name),
+        inputs.data.tokenizer_if_known(config.model.vocab_size),
+        source.dtype if isinstance(source, HuggingFaceModel) and not is_trained else "F32",
         writes,
-        tuning_of(config.model, config.tuning),
+        adapters.stored_tuning(weights)
+        if isinstance(weights, Source)
+        else tuning_of(config.model, config.tuning),
         tuple(paths),
-        context=config.context,
-        boundaries=session.boundaries,
+        weights if isinstance(weights, Source) else None,
+        config.context,
+        boundaries_of(inputs),
     )
-    if source and session.reads_from_files:
-        return dataclasses.replace(
-            model, read=reader_of(source), tuning=adapters.stored_tuning(source), source=source
-        )
-    return model

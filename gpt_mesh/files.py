@@ -12,8 +12,8 @@ import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-from gpt_mesh import runtime
 from gpt_mesh.errors import InputError, unreadable
+from gpt_mesh.host import runtime
 
 _MOST_OPEN = 64
 _open_files: dict[str, tuple["_RemoteFile", threading.Lock]] = {}  # Least recently used first.

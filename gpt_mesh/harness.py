@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpt_mesh.errors import InputError
-from gpt_mesh.estimator import Estimator, session_of
+from gpt_mesh.estimator import Estimator
 from gpt_mesh.tokenizer import Tokenizer
 
 try:
@@ -26,16 +26,16 @@ class HarnessModel(LM):
         self._estimator = estimator
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        model = session_of(self._estimator).continuations
+        model = self._estimator.model.continuations
         scores = model.score([model.together(*request.args) for request in requests])
         return list(zip(scores.log_likelihood.tolist(), scores.is_greedy.tolist(), strict=True))
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        model = session_of(self._estimator).continuations
+        model = self._estimator.model.continuations
         return model.score([model.apart("", request.args[0]) for request in requests]).log_likelihood.tolist()
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        prompts, context = session_of(self._estimator).continuations.prompts, self._estimator.config.context
+        prompts, context = self._estimator.model.continuations.prompts, self._estimator.config.context
         alike, texts = defaultdict(list), [""] * len(requests)
         for index, request in enumerate(requests):
             alike[repr(request.args[1])].append(index)

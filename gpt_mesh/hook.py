@@ -1,9 +1,6 @@
 """The way into a training run."""
 
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from gpt_mesh.estimator import Estimator
+from typing import Any
 
 
 class Hook:
@@ -12,7 +9,7 @@ class Hook:
     needs_weights: bool = True
     """False promises that `after_step` does not use the estimator, so an accelerator need not wait for it."""
 
-    def begin(self, estimator: "Estimator") -> None:
+    def begin(self, estimator: Any) -> None:
         """Called before the first step."""
 
     def after_step(self, metrics: dict[str, Any]) -> None:
@@ -20,9 +17,3 @@ class Hook:
 
     def end(self) -> None:
         """Called after the last step, once it is saved."""
-
-
-class Observer(Hook):
-    """A hook that needs the weights only at steps where the loop pauses anyway, such as a checkpoint's."""
-
-    needs_weights = False

@@ -37,6 +37,8 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
     """Each test starts as a new user does."""
+    monkeypatch.setattr("gpt_mesh.plugins._registered", {})
+    monkeypatch.setattr("gpt_mesh.console._said", set())
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GPT_MESH_CACHE", str(tmp_path.with_name(tmp_path.name + "-cache")))
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -10,11 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from gpt_mesh import Config, Estimator, files
-from gpt_mesh.checkpoint.source import Progress
 from gpt_mesh.cli import main
-from gpt_mesh.data import Batch
-from gpt_mesh.estimator import session_of
 from gpt_mesh.mesh.shim import tf
+from gpt_mesh.placement.boundaries import Boundaries
 from gpt_mesh.step.graph import Batching, TrainingGraph
 from gpt_mesh.training.trainer import Call, Trainer
 
@@ -103,34 +102,40 @@ def metrics_of(run, key=None):
 
 
 def weights_of(estimator):
-    model = session_of(estimator).model
+    """As the devices hold them."""
+    model = estimator.model.placed
     return {name: model.whole(name) for name in model.stored}
 
 
 def perturbed(estimator, std=0.1):
     """Moves every weight off its initial value, so that zero biases and unit gains hide no mistake."""
-    rng, model = np.random.default_rng(1), session_of(estimator).model
+    rng, model = np.random.default_rng(1), estimator.model.placed
     moved = {name: np.float32(x + rng.normal(0, std, x.shape)) for name, x in weights_of(estimator).items()}
     for name, variable in model.weights.items():
         variable.restore(name, lambda name, shape, region: moved[name][region])
     return estimator
 
 
-def gradients_of(estimator, ids, counted=None):
+def gradients_of(estimator, ids, counted=None, **columns):
     """The loss and the gradients of a real training step, which a memoryless Adam leaves in its first moment."""
     config, model = (
         estimator.config.replace(beta1=0, lr=0, gradient_clipping=None),
-        session_of(estimator).model,
+        estimator.model.placed,
     )
     most = config.tokens_per_mb_per_replica and config.tokens_per_mb_per_replica // config.n_ctx
     batching = Batching.of(model.mesh.layout.share(len(ids)), most)
     with model.mesh.targeted():
         graph = TrainingGraph(config, model.storage, batching, model.dtype.name)
     slots = {name: model.mesh.variable(sharding) for name, sharding in graph.slots.items()}
-    trainer = Trainer(graph, model.mesh, model.weights | slots, 256 if config.mask_documents else None)
+    trainer = Trainer(
+        graph,
+        model.mesh,
+        model.weights | slots,
+        Boundaries(256 if config.mask_documents else None, config.restart_positions),
+    )
     counted = np.ones(ids[:, 1:].shape, np.float32) if counted is None else counted
-    trainer.queue(Call([Batch(ids, counted)], 0), Progress())
-    (result,) = trainer.finish(Progress())
+    trainer.queue(Call({"ids": ids, "weights": counted, **columns}, 0))
+    result = trainer.finish()
     gradients = {name: np.zeros(p.layer.shape) for name, p in model.stored.items() if p.trains}
     for name in graph.trained:
         for each, region, value in slots[f"{name}/adam_m"].stored(name):
@@ -186,3 +191,14 @@ def process(*arguments, **options):
     """Starts the command line in a process of its own."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, "-m", "gpt_mesh", *map(str, arguments)], **pipes | options)
+
+
+def files_in(page):
+    """Those that a page of the docs asks its reader to save."""
+    return dict(re.findall(r"(?s)Save it as `([^`]+)`:\n\n```python\n(.*?)```", (ROOT / page).read_text()))
+
+
+def register_plugins():
+    """The walkthrough's objective `focal` and branch `squared`."""
+    for name, code in files_in("docs/walkthrough-extend.md").items():
+        exec(compile(code, name, "exec"), {})

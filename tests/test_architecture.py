@@ -1,50 +1,17 @@
 """Imports point one way."""
 
 import ast
+import graphlib
 import re
 
 from support import ROOT
 
 # Each may import only from those before it.
-ORDER = [
-    "errors",
-    "hook",
-    "accelerators",
-    "environment",
-    "compile_cache",
-    "runtime",
-    "files",
-    "console",
-    "hub",
-    "config",
-    "documents",
-    "tokenizer",
-    "data",
-    "mesh",
-    "ops",
-    "model",
-    "optim",
-    "placement",
-    "step",
-    "checkpoint",
-    "sampling",
-    "evaluation",
-    "export",
-    "planning",
-    "inputs",
-    "restoring",
-    "held_out",
-    "session",
-    "exporting",
-    "training",
-    "checking",
-    "estimator",
-    "harness",
-    "cli",
-]
-EXCEPTIONS = [
-    ("hook", "gpt_mesh.estimator.Estimator"),  # Only as the type of an argument.
-]
+ORDER = """
+    errors hook host files console hub config plugins documents tokenizer data mesh ops model objectives optim placement
+    step checkpoint run_data inputs sampling evaluation export planning loaded evaluating exporting training checking
+    estimator harness cli
+""".split()  # noqa: SIM905
 
 
 def imports_of(path):
@@ -67,10 +34,35 @@ def test_each_folder_imports_only_from_those_before_it():
         f"{path.relative_to(ROOT)} imports {name}"
         for part, path in modules()
         for name in imports_of(path)
-        if (part, name) not in EXCEPTIONS
         if name.startswith("gpt_mesh.") and name.split(".")[1] not in ORDER[: ORDER.index(part) + 1]
     ]
     assert not wrong
+
+
+def test_no_import_runs_in_a_circle():
+    """Also those inside functions, and those that only types need."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for _, path in modules()
+    }
+    graph = {
+        name: {other if other in paths else other.rpartition(".")[0] for other in imports_of(path)}
+        & paths.keys()
+        for name, path in paths.items()
+    }
+    assert len([*graphlib.TopologicalSorter(graph).static_order()]) == len(paths)
+
+
+def test_only_the_objectives_and_gpt_neos_keys_know_which_one_is_in_use():
+    asking = {
+        str(path.relative_to(ROOT / "gpt_mesh"))
+        for part, path in modules()
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr in ("mlm_training", "entmax_loss", "objective_name")
+        if part != "objectives"
+    }
+    # The last two only pass the name on: as a key's value, and to look up a plug-in.
+    assert asking == {"config/objective.py", "config/config.py", "plugins.py"}
 
 
 def test_only_the_shim_imports_tensorflows_private_parts():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import XLA, text_config_file
 
-from gpt_mesh import compile_cache
+from gpt_mesh.host import compile_cache
 
 
 @pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.long)])
@@ -25,14 +25,17 @@ def test_a_resumed_run_compiles_nothing(devices):
 
 def test_a_program_is_not_read_if_it_is_damaged_or_the_driver_is_another(monkeypatch):
     monkeypatch.setattr(compile_cache, "_compilers", compile_cache._compilers.__wrapped__)
-    compile_cache.Entry("step").write(lambda: b"code")
-    assert (compile_cache.Entry("step").read(), compile_cache.Entry("other").read()) == (b"code", None)
+    compile_cache.CachedProgram("step").write(lambda: b"code")
+    assert (compile_cache.CachedProgram("step").read(), compile_cache.CachedProgram("other").read()) == (
+        b"code",
+        None,
+    )
     with monkeypatch.context() as patch:
-        patch.setattr("gpt_mesh.accelerators.driver_version", lambda: 99999)
-        assert compile_cache.Entry("step").read() is None
+        patch.setattr("gpt_mesh.host.accelerators.driver_version", lambda: 99999)
+        assert compile_cache.CachedProgram("step").read() is None
     (path,) = compile_cache.programs_folder().glob("*/*")
     path.write_bytes(path.read_bytes()[:-1])
-    assert compile_cache.Entry("step").read() is None
+    assert compile_cache.CachedProgram("step").read() is None
 
 
 def test_the_cache_is_bounded_keeps_machines_apart_and_yields_to_the_user(monkeypatch):

@@ -8,7 +8,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import ROOT, command
+from support import ROOT, command, files_in
 from vocabularies import turns, write_records
 
 from gpt_mesh import Config, Estimator
@@ -61,6 +61,7 @@ def test_every_link_leads_somewhere(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_example_has_flags_and_keys_that_exist(page, capsys, monkeypatch):
+    monkeypatch.setattr(main, "load_plugins", lambda arguments: None)
     for name, (summary, add, _) in main._COMMANDS.items():
         monkeypatch.setitem(main._COMMANDS, name, (summary, add, lambda arguments: None))
     for language, block in blocks(page):
@@ -87,8 +88,10 @@ def stand_ins():
     """The files that the examples name. `./configs/tiny.json` comes before the shipped one."""
     Path("configs").mkdir()
     tiny = json.loads((ROOT / "configs/tiny.json").read_text())
+    modern = json.loads((ROOT / "configs/tiny_modern.json").read_text())
     small = {"n_ctx": 32, "train_steps": 2, "warmup_steps": 0, "eval_steps": 1, "precision": "float32"}
     Path("configs/tiny.json").write_text(json.dumps(tiny | TINY | small))
+    Path("configs/tiny_modern.json").write_text(json.dumps(modern | TINY | small))
     Estimator(Config(TINY | {"architecture": "gpt2", "n_ctx": 128})).export("gpt")
     Estimator(Config(TINY | {"architecture": "llama", "n_ctx": 128, "chat_template": "chatml"})).export(
         "llama"
@@ -109,7 +112,8 @@ def stand_ins():
 # Each page, and a command that makes what it takes for granted.
 WALKTHROUGHS = {
     "README.md": None,
-    **dict.fromkeys(f"docs/{name}.md" for name in ("training", "finetuning", "records", "lora", "chat")),
+    **dict.fromkeys(f"docs/{name}.md" for name in ("python", "finetuning", "records", "lora", "chat")),
+    **dict.fromkeys(f"docs/walkthrough-{name}.md" for name in ("pretrain", "tune", "extend")),
     **dict.fromkeys(f"docs/{name}.md" for name in ("watching", "objectives")),
     "docs/sampling.md": "train tiny",
     "docs/pretrained.md": "export gpt --format saved_model --output-dir out",
@@ -122,10 +126,13 @@ TOO_LARGE = re.compile(r"(train|tokenize) .*(gpt2_small|fineweb|wandb)")
 def test_a_pages_examples_run_from_top_to_bottom(page, before, stand_ins, capsys, monkeypatch):
     assert not before or command(capsys, *before.split())[0] == 0
     names, ran = {"estimator": Estimator.load("llama")}, 0
+    monkeypatch.syspath_prepend(".")
+    for name, code in files_in(page).items():
+        Path(name).write_text(code)
     for language, block in blocks(page):
         for pattern, stand_in in STAND_INS.items():
             block = re.sub(pattern, stand_in, block)
-        if language == "python":
+        if language == "python" and block not in files_in(page).values():
             exec(block, names)
             ran += 1
         for words in commands(block):

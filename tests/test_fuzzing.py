@@ -127,7 +127,7 @@ def read_all(path):
     description = describe_data(path)
     assert (description["tokens"], description["max_id"]) == (len(ids), ids.max(initial=0))
     corpus = open_corpus(None, path, n_ctx=8)
-    targets = [batch.ids[:, 1:][batch.weights == 1] for batch in corpus.held_out(4, n_vocab=50257)]
+    targets = [batch["ids"][:, 1:][batch["weights"] == 1] for batch in corpus.held_out(4, n_vocab=50257)]
     evaluated = description["eval_tokens"] or len(ids)
     assert np.concatenate(targets).tolist() == ids[-evaluated + 1 :].tolist()
     return ids.tolist()

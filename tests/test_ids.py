@@ -66,9 +66,9 @@ def test_every_command_gives_the_model_the_ids_that_its_export_gives(kind, monke
         fed.append(batch[0].prompt.ids)
         return []
 
-    def score(self, ids, *_):
-        fed.append(ids[0].tolist())
-        return np.zeros(ids[:, 1:].shape), np.zeros(ids[:, 1:].shape, bool)
+    def score(self, wanted, columns):
+        fed.append([columns["ids"][0, 0], *columns["targets"][0]])
+        return [np.zeros(columns["ids"].shape)]
 
     def score_ends(self, texts, _):
         fed.append(texts[0])
@@ -76,7 +76,7 @@ def test_every_command_gives_the_model_the_ids_that_its_export_gives(kind, monke
 
     monkeypatch.setattr(Sampler, "_draw", draw)
     monkeypatch.setattr(Scorer, "score_ends", score_ends)
-    monkeypatch.setattr(Scorer, "score", score)
+    monkeypatch.setattr(Scorer, "_run", score)
 
     @given(TEXT, TEXT.filter(str.strip))  # A record with an empty answer is skipped.
     @example("the c", "at")
@@ -85,7 +85,9 @@ def test_every_command_gives_the_model_the_ids_that_its_export_gives(kind, monke
     def check(prompt, completion):
         expected = theirs(prompt).input_ids or [theirs.eos_token_id]
         path = write_records(f"{next(names)}.jsonl", [{"prompt": prompt, "completion": completion}])
-        ids, weights = next(Inputs.fresh(config.replace(datasets=path)).corpus.batches(0, 1, n_vocab=999))
+        ids, weights, _ = next(
+            Inputs.fresh(config.replace(datasets=path)).data.corpus.batches(0, 1, n_vocab=999)
+        ).values()
         learned = ids[0, 1:][weights[0] > 0].tolist()
         assert ids[0, : len(expected + learned)].tolist() == expected + learned
         # Such a tokenizer takes a text's first space for its own dummy.
@@ -166,7 +168,7 @@ def test_a_llama_has_the_loss_and_the_text_of_transformers_before_and_after_pack
 
 
 def test_a_character_of_several_fallback_bytes_comes_out_whole(llama):
-    prompts = Prompts(Inputs.stored(str(llama[3]), None, {}).tokenizer, 999)
+    prompts = Prompts(Inputs.stored(str(llama[3]), None, {}).data.tokenizer, 999)
     sample, pieces = Sample(prompts.of("日本"), (), prompts.tokenizer, SamplingOptions()), []
     for id_ in llama[2].convert_tokens_to_ids([*(f"<0x{byte:02X}>" for byte in "語語".encode()), "▁cat"]):
         sample.append([id_])
@@ -239,12 +241,12 @@ def test_a_run_keeps_its_template_when_the_file_changes_or_goes(capsys):
     Path("own.jinja").write_text(source)
     path = write_records("a.jsonl", [{"messages": turns("a", "b")}])
     config = small(datasets=path, chat_template="own.jinja", train_steps=1)
-    fingerprint = Inputs.of(config).corpus.fingerprint
+    fingerprint = Inputs.of(config).data.corpus.fingerprint
     Estimator(config).train()
     for change in lambda path: path.write_text("X" + source), Path.unlink:
         change(Path("own.jinja"))
         inputs = Inputs.of(config)
-        assert (inputs.corpus.fingerprint, inputs.tokenizer.conventions.chat_template) == (
+        assert (inputs.data.corpus.fingerprint, inputs.data.tokenizer.conventions.chat_template) == (
             fingerprint,
             source,
         )
@@ -260,7 +262,9 @@ def test_a_run_on_conversations_from_before_the_checks_goes_on_with_its_ids():
 
     def text(**changes):
         inputs = Inputs.stored(config.model_path, None, changes)
-        return inputs.tokenizer.decode(Encoder(inputs.tokenizer).chat_prompt(Conversation(chat[:2])))
+        return inputs.data.tokenizer.decode(
+            Encoder(inputs.data.tokenizer).chat_prompt(Conversation(chat[:2]))
+        )
 
     assert text().startswith("<|im_start|>system\nd")
     settings = json.loads(stored.read_text())
@@ -277,7 +281,7 @@ def test_a_run_on_conversations_from_before_the_checks_goes_on_with_its_ids():
 def test_a_run_on_pairs_from_before_the_record_resumes_and_samples_as_it_was_trained():
     shutil.copytree(ROOT / "tests/released/v1-pairs", ".", dirs_exist_ok=True)
     expected = json.loads(Path("expected.json").read_text())
-    assert Inputs.stored("run", None, {}).corpus.fingerprint == expected["fingerprint"]
+    assert Inputs.stored("run", None, {}).data.corpus.fingerprint == expected["fingerprint"]
     np.testing.assert_allclose(
         metrics_of(Estimator.load("run").train(), "loss"), expected["losses"], rtol=1e-4
     )
@@ -296,7 +300,7 @@ def test_smollm2_instruct_has_the_ids_and_the_greedy_reply_of_transformers():
     theirs, estimator = transformers.AutoTokenizer.from_pretrained(name), Estimator.load(f"hf:{name}")
     chat = turns("What is the capital of Norway?", "Oslo.", "And of Sweden?", "Stockholm.")
     inputs = Inputs.stored(f"hf:{name}", None, {"datasets": write_records("a.jsonl", [{"messages": chat}])})
-    ids = next(inputs.corpus.batches(0, 1, n_vocab=49152)).ids[0].tolist()
+    ids = next(inputs.data.corpus.batches(0, 1, n_vocab=49152))["ids"][0].tolist()
     expected = theirs.apply_chat_template(chat, return_dict=False)[:-1]  # Without the last line break.
     assert ids[: len(expected)] == expected
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -36,6 +36,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from support import register_plugins
 
 from gpt_mesh import Config, Estimator, Hook, InputError
 
@@ -54,10 +55,12 @@ STARTS = {
     "new tokens": {"init_from": "base", "tokenizer": "more"},
     "stretched": {"init_from": "base", "rotary_scaling": {"rope_type": "linear", "factor": 4}},
     "fresh": SHAPE,
+    "own branch": SHAPE | {"branches": "attention,mlp,squared"},
     "finetune": {"init_from": "base", "n_ctx": None, "train_batch_size": None, "lr": None},
 }
 OBJECTIVES = {
     "next token": {},
+    "plug-in": {"objective": "focal"},
     "entmax": {"entmax_loss": True},
     "masked": {"mlm_training": True, "mlm_mask_id": 1},
 }
@@ -358,13 +361,15 @@ class Life(RuleBasedStateMachine):
         if is_taken or format == "saved_model":
             return is_taken
         has_own_rotary = Estimator.load(self.run).config.rotary_scaling
-        return "mlm_training" in self.keys or (
+        return self.keys.keys() & {"mlm_training", "branches"} or (
             format == "peft" and ("lora_rank" not in self.keys or has_own_rotary)
         )
 
 
 @pytest.fixture(autouse=True)
 def inputs(tmp_path_factory, monkeypatch):
+    register_plugins()
+
     def asked(*arguments, **_):
         pytest.fail(f"The hub was asked for {arguments}.")
 

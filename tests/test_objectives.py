@@ -111,7 +111,7 @@ def test_a_mask_takes_the_space_before_it_where_words_do_and_may_be_the_tokenize
     tokenizer, seen = load_tokenizer("pieces"), []
     mask = next(id_ for id_, token in tokenizer.special_tokens.items() if token == "<pad>")
     monkeypatch.setattr(
-        "gpt_mesh.evaluation.objective.ObjectiveScorer.logits_at",
+        "gpt_mesh.evaluation.scorer.Scorer.logits_at",
         lambda _, ids, *rest: seen.append(ids.tolist()) or np.zeros((len(ids), tokenizer.n_vocab)),
     )
     config = small(mlm_training=True, mlm_mask_id=mask, tokenizer="pieces", n_vocab=None)
@@ -177,6 +177,24 @@ def test_a_new_run_inherits_or_changes_the_objective_but_a_resumed_one_keeps_it(
     assert Estimator(Config.load("tune.json", **MASKED)).logits([[MASK]]).shape == (1, 1, 259)
     with pytest.raises(InputError, match="holds another model: its mlm_training is true"):
         Estimator(small(n_vocab=259, model_path=run))
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "expected"),
+    [
+        ({}, {}, ("next_token", False, False)),
+        ({"entmax_loss": True}, {}, ("entmax", False, True)),
+        ({"entmax_loss": True}, {"objective": "masked"}, ("masked", True, False)),
+        ({"objective": "masked"}, {"entmax_loss": True}, ("masked", True, True)),
+        ({"objective": "entmax"}, {"entmax_loss": False}, ("next_token", False, False)),
+        ({"objective": "mine"}, {"entmax_loss": False}, ("mine", False, False)),
+    ],
+)
+def test_either_spelling_of_the_objective_overrides_the_other(first, then, expected):
+    config = Config({"mlm_mask_id": 3, **first}).replace(**then)
+    assert (config.objective, config.mlm_training, config.entmax_loss) == expected
+    with pytest.raises(InputError, match="objective=entmax and mlm_training ask for different"):
+        config.replace(objective="entmax", mlm_training=True)
 
 
 def test_keys_that_the_objective_does_not_read_are_named_once(capsys):

@@ -68,9 +68,9 @@ def slow_but(*quick):
 @pytest.mark.parametrize(("release", "name"), SPLIT_RUNS)
 def test_a_run_that_was_split_by_place_keeps_its_training_data(release, name, capsys):
     inputs = Inputs.stored(split_run(release, name)[0], None, {})
-    assert inputs.corpus.fingerprint == inputs.source.progress.data_fingerprint
+    assert inputs.data.corpus.fingerprint == inputs.source.progress.data_fingerprint
     assert capsys.readouterr().err.count("training on every split, even") == (name in ("folder", "mixture"))
-    assert Inputs.fresh(inputs.config).corpus.fingerprint[:32] != inputs.corpus.fingerprint
+    assert Inputs.fresh(inputs.config).data.corpus.fingerprint[:32] != inputs.data.corpus.fingerprint
 
 
 @pytest.mark.parametrize(("release", "name"), slow_but(SPLIT_RUNS[1], SPLIT_RUNS[7]))
@@ -94,7 +94,7 @@ def test_an_earlier_run_whose_data_has_changed_gets_the_split_of_a_new_one(capsy
     run, _ = split_run("splits-9f8367f", "pairs")
     Path("pairs.jsonl").write_text(Path("pairs.jsonl").read_text().partition("\n")[2])
     inputs = Inputs.stored(run, None, {})
-    assert inputs.corpus.fingerprint == Inputs.fresh(inputs.config).corpus.fingerprint
+    assert inputs.data.corpus.fingerprint == Inputs.fresh(inputs.config).data.corpus.fingerprint
     assert capsys.readouterr().err.count("may have trained on what is held out") == 1
 
 

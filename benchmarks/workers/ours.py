@@ -7,8 +7,9 @@ import numpy as np
 from protocol import CASE, jax_peak, report, serve, training_settings, wait_for_round, watch_device
 
 import gpt_mesh
-from gpt_mesh import Config, Hook, accelerators, runtime
+from gpt_mesh import Config, Hook
 from gpt_mesh.config import Layout
+from gpt_mesh.host import accelerators, runtime
 from gpt_mesh.inputs import Inputs
 from gpt_mesh.planning.cores import dedicate_process
 

@@ -7,7 +7,7 @@ import texts
 from protocol import CASE, jax_peak, serve, watch_device
 
 import gpt_mesh
-from gpt_mesh import accelerators, runtime
+from gpt_mesh.host import accelerators, runtime
 
 
 def sample() -> None:

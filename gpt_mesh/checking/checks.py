@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpt_mesh import files, runtime
+from gpt_mesh import files
 from gpt_mesh.checking import attention, settings, speed
 from gpt_mesh.checking.trial import Trial
+from gpt_mesh.checkpoint import lookup
 from gpt_mesh.checkpoint.native.writing import versions
 from gpt_mesh.config import Config, Layout
 from gpt_mesh.errors import InputError, RunError, reason_of
+from gpt_mesh.host import runtime
 from gpt_mesh.mesh import probe
 from gpt_mesh.mesh.faults import plain_errors
 from gpt_mesh.mesh.hardware import host_cpu
@@ -135,7 +137,7 @@ class _Checks:
         try:
             trial.save(folder)
             unbroken = _numbers(trial.train(_STEPS))
-            trial.resume(folder)
+            trial.state.rewind(lookup.open_model(folder))
         finally:
             if self.devices.is_chief:
                 with contextlib.suppress(OSError):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpt_mesh.checking.trial import Trial
+from gpt_mesh.evaluating import evaluation_of
 from gpt_mesh.evaluation.request import Request
 from gpt_mesh.inputs import Inputs
 from gpt_mesh.mesh.faults import plain_errors
@@ -13,7 +14,6 @@ from gpt_mesh.planning.forecast import Timings, Workload, estimated
 from gpt_mesh.planning.machine import Machine
 from gpt_mesh.planning.plan import Plan
 from gpt_mesh.sampling.options import SamplingOptions
-from gpt_mesh.session import Session
 
 _LONGEST_STEP = 5.0  # Seconds by the cost model. Of a longer step, only a part is timed.
 _TIMED_SECONDS = 4.0
@@ -37,17 +37,17 @@ def measure(machine: Machine, plan: Plan, work: Workload, inputs: Inputs | None,
     timings = dataclasses.replace(estimated(plan, whole_step), start=start - step)
     if inputs is None:
         return timings
-    session = trial.session_on(inputs)
+    model = dataclasses.replace(trial.state.model, inputs=inputs)  # With the run's data and tokenizer.
     if work.evaluated_rows:
-        rows = min(plan.config.run.eval_batch_size, inputs.corpus.held_out_sequences)
+        rows = min(plan.config.run.eval_batch_size, inputs.data.corpus.held_out_sequences)
         rows = rows if short is plan else min(rows, short.config.batch_size)
-        request = Request.of(plan.config, "loss", None, limit=rows)
-        setup, seconds, _ = _twice(lambda: session.evaluate(request))
+        evaluate = evaluation_of(inputs, Request.of(plan.config, "loss", None, limit=rows))
+        setup, seconds, _ = _twice(lambda: evaluate(model))
         timings = dataclasses.replace(timings, start=timings.start + setup, evaluated_row=seconds / rows)
     if work.sampled_tokens:
         affordable = max(_LEAST_SAMPLED_TOKENS, int(_LONGEST_SAMPLE / timings.sampled_token))
         options = SamplingOptions(max_new_tokens=min(affordable, SamplingOptions.max_new_tokens))
-        setup, seconds, (sample,) = _twice(lambda: session.sample([""], options))
+        setup, seconds, (sample,) = _twice(lambda: model.sample([""], options))
         token = seconds / max(1, len(sample["ids"]))
         timings = dataclasses.replace(timings, start=timings.start + setup, sampled_token=token)
     return timings
@@ -77,11 +77,6 @@ class _TimedTrial(Trial):
             (spent,) = self.mesh.sum_over_processes(time.perf_counter() - started)
             steps, seconds = steps + count, seconds + spent / self.mesh.devices.processes
         return seconds / steps
-
-    def session_on(self, inputs: Inputs) -> Session:
-        """The trial's weights with the run's data and tokenizer, to evaluate and sample as the run will."""
-        self._session.inputs = inputs
-        return self._session
 
 
 def _twice(action: Callable[[], Any]) -> tuple[float, float, Any]:

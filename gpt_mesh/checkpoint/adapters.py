@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpt_mesh import ops
-from gpt_mesh.checkpoint.source import Source
+from gpt_mesh.checkpoint.source import Source, View
 from gpt_mesh.config.tuning import TOKEN_ROWS
-from gpt_mesh.model.adapters import A, B, TokenTuning, token_ids_of
+from gpt_mesh.model.adapters import A, B
 from gpt_mesh.model.tuning import tuning_of
 
 
@@ -23,16 +23,11 @@ def for_tuning(source: Source, tuning: ops.Tuning) -> Source:
     stored = stored_tuning(source)
     goes_on = (stored.adapted, stored.rank, stored.scale) == (tuning.adapted, tuning.rank, tuning.scale)
     adapted = frozenset() if goes_on else stored.adapted
-    ids = () if token_ids_of(stored) == token_ids_of(tuning) else token_ids_of(stored)
+    ids = () if stored.token_ids == tuning.token_ids else stored.token_ids
     if not (adapted or ids):
         return source
-    return _Merged(
-        path=source.path,
-        name=source.name,
-        settings=source.settings,
-        tokenizer=source.tokenizer,
-        source=source,
-        tuning=TokenTuning(adapted=adapted, rank=stored.rank, scale=stored.scale, token_ids=ids),
+    return _Merged.of(
+        source, tuning=ops.Tuning(adapted=adapted, rank=stored.rank, scale=stored.scale, token_ids=ids)
     )
 
 
@@ -41,7 +36,7 @@ def merged(
 ) -> Any:
     """A region of a parameter, with its adapter added in float32 if it has one. `read` is like `Source.read`."""
     weight, names = read(name, shape, region), adapter_of(name, tuning)
-    if name in TOKEN_ROWS and (ids := np.array(token_ids_of(tuning))).size:
+    if name in TOKEN_ROWS and (ids := np.array(tuning.token_ids)).size:
         rows = np.asarray(read(TOKEN_ROWS[name], (len(ids), shape[1]), (slice(0, len(ids)), region[1])))
         weight, inside = np.array(weight, np.float32), (region[0].start <= ids) & (ids < region[0].stop)
         weight[ids[inside] - region[0].start] += rows[inside]
@@ -67,12 +62,11 @@ def input_dims(name: str) -> int:
 
 
 @dataclass(kw_only=True)
-class _Merged(Source):
-    source: Source
+class _Merged(View):
     tuning: ops.Tuning  # What is merged.
 
     def has(self, name: str) -> bool:
-        if name in TOKEN_ROWS.values() and token_ids_of(self.tuning):
+        if name in TOKEN_ROWS.values() and self.tuning.token_ids:
             return False
         return not (self.tuning.adapted and name.endswith((A, B))) and self.source.has(name)
 

@@ -86,7 +86,7 @@ def _open(folder: str) -> native.Checkpoint:
     return checkpoint
 
 
-def _recover(checkpoint: native.Checkpoint, damage: DamagedError) -> native.Frozen:
+def _recover(checkpoint: native.Checkpoint, damage: DamagedError) -> native.Spares:
     from gpt_mesh.checkpoint.recovery import recover  # It needs TensorFlow.
 
     return recover(checkpoint, damage, open_model)

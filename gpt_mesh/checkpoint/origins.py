@@ -1,4 +1,4 @@
-"""Where a run's frozen weights came from: its `init_from`, that model's own, and so on."""
+"""Where a run came from: its data, its `init_from`, that model's own, and so on."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ from gpt_mesh import files, hub
 from gpt_mesh.checkpoint import native, peft
 from gpt_mesh.checkpoint.source import Source
 from gpt_mesh.config import Config
+from gpt_mesh.config.run import DATA
 from gpt_mesh.errors import InputError
 
 _MOST = 64
@@ -75,3 +76,32 @@ def _named_by(path: str) -> list[str]:
     if native.is_complete(folder := _models_at(path)[0]):
         return of(native.Checkpoint.open(folder))
     return [peft.base_of(path)] if peft.is_adapter(path) else []
+
+
+def data_of(source: Source) -> dict[str, Any]:
+    """The data that a stored model names, with paths that lead there from this working folder."""
+    values = {key: source.settings[key] for key in DATA if key in source.settings}
+    if isinstance(source, native.Checkpoint):
+        return {key: _found_from(_homes(source), value) for key, value in values.items()}
+    return values
+
+
+def _homes(checkpoint: native.Checkpoint) -> list[str]:
+    """Where the run's relative paths began: its working folder, or that folder's new place if it has moved."""
+    homes = [checkpoint.manifest["working_folder"]]
+    inside = os.sep + os.path.normpath(checkpoint.config.model_path)
+    if (run := os.path.dirname(os.path.abspath(checkpoint.path))).endswith(inside):
+        homes.append(run.removesuffix(inside))
+    return homes
+
+
+def _found_from(homes: list[str], value: Any) -> Any:
+    """Data paths as seen from here. A file of the same name in this folder comes last."""
+    if isinstance(value, list):
+        return [_found_from(homes, item) for item in value]
+    if not isinstance(value, str) or files.is_url(value):
+        return value
+    for home in homes:
+        if files.exists(there := os.path.join(home, value)) or files.glob(there):
+            return value if os.path.realpath(home) == os.path.realpath(os.curdir) else there
+    return value

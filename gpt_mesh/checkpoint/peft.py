@@ -11,7 +11,7 @@ import numpy as np
 from gpt_mesh import files, hub
 from gpt_mesh.checkpoint import hugging_face
 from gpt_mesh.checkpoint.hugging_face import HuggingFaceModel, safetensors
-from gpt_mesh.checkpoint.hugging_face.names import HEAD, Place, head_of
+from gpt_mesh.checkpoint.hugging_face.names import HEAD, TensorName, head_of
 from gpt_mesh.checkpoint.hugging_face.safetensors import StoredTensor
 from gpt_mesh.config import Config
 from gpt_mesh.config.declare import list_of, of_kind, show
@@ -27,13 +27,13 @@ _UNSUPPORTED = ("use_dora", "use_qalora", "lora_bias", "layer_replication", "alo
 _KEEP_BASE = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-def tensor_names(place: Place) -> tuple[str, str]:
+def tensor_names(place: TensorName) -> tuple[str, str]:
     """What peft calls the two matrices that adapt a tensor."""
     module = f"base_model.model.{module_of(place)}"
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
 
 
-def module_of(place: Place) -> str:
+def module_of(place: TensorName) -> str:
     """transformers 5 stores GPT-NeoX's head under its old name, but loads it as every other family's."""
     return (HEAD if place.tensor == head_of("gpt_neox") else place.tensor).removesuffix(".weight")
 
@@ -43,7 +43,7 @@ def rows_name(module: str) -> str:
     return f"base_model.model.{module}.token_adapter.trainable_tokens_delta"
 
 
-def outputs_of(b: np.ndarray, place: Place, heads: int) -> np.ndarray:
+def outputs_of(b: np.ndarray, place: TensorName, heads: int) -> np.ndarray:
     """A view of peft's B [outputs, rank]: the rows of one projection, which may share a tensor with two others."""
     if place.third is None:
         return b
@@ -226,7 +226,7 @@ def _base_of(path: str, stored: dict[str, Any]) -> str:
     )
 
 
-def _scale(path: str, stored: dict[str, Any], place: Place, rank: int) -> float:
+def _scale(path: str, stored: dict[str, Any], place: TensorName, rank: int) -> float:
     module, alpha = module_of(place), stored.get("lora_alpha", 8)
     patterns = stored.get("alpha_pattern") or {}
     # peft takes these keys as regular expressions. A stranger's could run for ever, so only names are accepted.

@@ -1,20 +1,17 @@
-"""Getting damaged frozen weights back from where they came from. The stored checksums decide what is the same."""
+"""Finding damaged frozen weights again, in the model that they came from."""
 
 import contextlib
+import dataclasses
 import functools
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from gpt_mesh import files
 from gpt_mesh.checkpoint import adapters, native, origins, vocabulary
-from gpt_mesh.checkpoint.native import bundle_index
-from gpt_mesh.checkpoint.native.bundle_index import Stored
-from gpt_mesh.checkpoint.source import DamagedError, Source
+from gpt_mesh.checkpoint.source import DamagedError, Source, whole_region
 from gpt_mesh.config.layout import Layout
 from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
@@ -26,36 +23,32 @@ from gpt_mesh.placement import PlacedModel, Storage
 _TYPES: dict[str, Any] = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
 # The precisions that a run may have had, and rounded its matrices to, before it wrote a bundle.
 _EARLIER = [(), ("bfloat16",), ("float16",), ("float16", "bfloat16"), ("bfloat16", "float16")]
-_CHUNK_BYTES = 1 << 22
 
-Values = Callable[[str], np.ndarray]  # A whole tensor by its name.
+_Values = Callable[[str], np.ndarray]  # A whole tensor by its name.
 
 
 def recover(
     checkpoint: native.Checkpoint, damage: DamagedError, open_model: Callable[..., Source]
-) -> native.Frozen:
-    """Raises `DamagedError` unless another model, or the seed, gives exactly what was stored."""
-    try:
-        checkpoint.check_file(f"{native.FROZEN}.index")
-        pieces = checkpoint.pieces(native.FROZEN)
-    except DamagedError:
-        pieces = []
-    types = checkpoint.manifest[native.FROZEN] | {piece.name: piece.dtype for piece in pieces}
-    bad = list(bundle_index.damaged(pieces))
-    if pieces and not bad:  # Another process has just mended it.
-        return native.Frozen(types, {})
-    names = list(dict.fromkeys(piece.name for piece in bad) or types)
-    for place, unrounded in _candidates(checkpoint, open_model):
+) -> native.Spares:
+    """Raises `DamagedError` unless another model, or the seed, gives the weights that were stored."""
+    types, digests = dict(checkpoint.manifest[native.FROZEN]), checkpoint.manifest[native.DIGESTS]
+    plain, intact = dataclasses.replace(checkpoint, recover=None, spares={}), {}
+    for name in types:
+        with contextlib.suppress(DamagedError):
+            types[name] = plain.frozen_types[name]
+            intact[name] = native.digest_of(plain.whole(name))
+    lost = [name for name in types if name not in intact]
+    # Version 2 has no digests, so there all that is intact must be the same, and be most of the tensors.
+    known = {name: digests.get(name) for name in lost} if digests else intact
+    for place, unrounded in _candidates(checkpoint, open_model) if len(known) >= len(lost) else ():
         for earlier in _EARLIER:
             values = functools.lru_cache(1)(functools.partial(_rounded, unrounded, earlier, types))
-            try:
-                is_same = _match(values, names, pieces) if pieces else _fill_files(values, names, checkpoint)
-            except InputError:  # Another shape, or damage of its own.
-                break
-            if is_same:
-                is_mended = bool(pieces) and _mend(checkpoint.path, bad, values)
-                note(f"{damage} The frozen weights are {'restored' if is_mended else 'read'} from {place}.")
-                return native.Frozen(types, {name: functools.partial(values, name) for name in names})
+            with contextlib.suppress(InputError):  # Another shape, or damage of its own.
+                if all(native.digest_of(values(name)) == digest for name, digest in known.items()):
+                    for name in lost:  # Another checkpoint may share the damaged file.
+                        values(name)
+                    note(f"{damage} The frozen weights are read from {place}. The next save has a new copy.")
+                    return {name: functools.partial(values, name) for name in lost}
     origin = next(iter(origins.of(checkpoint)), None)
     fix = f"put the model that the run started from back at {origin}, or " * bool(origin)
     raise DamagedError(
@@ -66,7 +59,7 @@ def recover(
 
 def _candidates(
     checkpoint: native.Checkpoint, open_model: Callable[..., Source]
-) -> Iterator[tuple[str, Values]]:
+) -> Iterator[tuple[str, _Values]]:
     config, tuning = checkpoint.config, adapters.stored_tuning(checkpoint)
     parameters = parameters_of(config.model, Storage(Layout(), tuning=tuning).graph(config.model.vocab_size))
 
@@ -75,7 +68,7 @@ def _candidates(
             raise DamagedError(name)
         if source and source.has(name):
             shape = parameters[name].shape
-            return np.asarray(source.read(name, shape, tuple(slice(0, size) for size in shape)))
+            return np.asarray(source.read(name, shape, whole_region(shape)))
         mesh = Mesh(host_cpu(), Layout())  # Compiled as in a run, or the draws' last bits would differ.
         model = PlacedModel(config.model, mesh, Storage(mesh.layout), "float32", {name: parameters[name]})
         model.initialize(origins.seed_of(checkpoint), [name])
@@ -89,64 +82,15 @@ def _candidates(
             source = (
                 native.Checkpoint.open(path) if native.is_complete(path) else open_model(path, None, config)
             )
-            source = adapters.for_tuning(vocabulary.grown(source, config.model.vocab_size), tuning)
+            source = adapters.for_tuning(vocabulary.Grown.of(source), tuning)
         except InputError:
             continue
         yield path, functools.partial(value, source)
     yield "the run's seed", functools.partial(value, None)
 
 
-def _rounded(values: Values, earlier: tuple[str, ...], types: dict[str, str], name: str) -> np.ndarray:
+def _rounded(values: _Values, earlier: tuple[str, ...], types: dict[str, str], name: str) -> np.ndarray:
     value, is_vector = values(name), name.endswith(("gain", "bias"))
     for dtype in (*(() if is_vector else earlier), types[name]):
         value = value.astype(np.float32).astype(_TYPES[dtype])
     return value
-
-
-def _match(values: Values, names: list[str], pieces: list[Stored]) -> bool:
-    by_name = defaultdict(list)
-    for piece in pieces:
-        by_name[piece.name].append(piece)
-    return all(bundle_index.crc_of(_content(values, x)) == x.crc for name in names for x in by_name[name])
-
-
-def _content(values: Values, piece: Stored) -> bytes:
-    return values(piece.name)[piece.region].tobytes()
-
-
-def _fill_files(values: Values, names: list[str], checkpoint: native.Checkpoint) -> bool:
-    """Whether the data files hold these tensors. Only the index knows their order, so 16-bit words are counted."""
-    counts = np.zeros(1 << 16, np.int64)
-
-    def count(content: bytes) -> np.ndarray:
-        return np.bincount(np.frombuffer(content, np.uint16, len(content) // 2), minlength=len(counts))
-
-    for name in checkpoint.files_of(native.FROZEN):
-        if ".data-" in name:
-            checkpoint.check_file(name)
-            with files.open_file(files.join(checkpoint.path, name)) as file:
-                while chunk := file.read(_CHUNK_BYTES):
-                    counts += count(chunk)
-    for name in names:
-        content = values(name).tobytes()
-        for start in range(0, len(content), _CHUNK_BYTES):
-            counts -= count(content[start : start + _CHUNK_BYTES])
-        if counts.min() < 0:
-            return False
-    return not counts.any()
-
-
-def _mend(folder: str, bad: list[Stored], values: Values) -> bool:
-    """Writes the right bytes back in place, which mends every checkpoint that links to the file."""
-    with contextlib.suppress(OSError):  # On a bucket or a disk that is only read, the damage stays.
-        for piece in bad:
-            path = os.path.join(folder, os.path.basename(piece.path))
-            if files.is_url(path) or os.path.islink(path) or piece.offset > os.path.getsize(path):
-                return False
-            with open(path, "r+b") as file:
-                file.seek(piece.offset)
-                file.write(_content(values, piece))
-                file.flush()
-                os.fsync(file.fileno())
-        return True
-    return False

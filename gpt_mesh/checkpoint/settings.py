@@ -4,22 +4,21 @@ import dataclasses
 import os
 from typing import Any
 
-from gpt_mesh import files
 from gpt_mesh.checkpoint import upgrade
 from gpt_mesh.checkpoint.native import Checkpoint
+from gpt_mesh.checkpoint.origins import data_of
 from gpt_mesh.checkpoint.source import Source
 from gpt_mesh.config import Config, ModelSettings, OptimizerSettings
 from gpt_mesh.config.config import FIELDS, GROUPS, mark
 from gpt_mesh.config.declare import checked, show
-from gpt_mesh.config.model import ARCHITECTURES
+from gpt_mesh.config.model import ARCHITECTURES, BRANCHES
 from gpt_mesh.config.objective import MASKED_MODEL
 from gpt_mesh.config.rotary import ORIGINAL, parse_scaling
-from gpt_mesh.config.run import BATCHES, LENGTHS
+from gpt_mesh.config.run import BATCHES, DATA, LENGTHS
 from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import load_tokenizer
 
-DATA = ("datasets", "eval_datasets")
 _STRUCTURAL = [key for key, field in FIELDS.items() if field.metadata["structural"]]
 # No weight of a rotary model depends on these, so they may change to give it a longer context.
 _ROTARY = ("rotary_base", "local_rotary_base", "rotary_scaling")
@@ -42,7 +41,7 @@ _NUMERIC = {
 def stored_config(source: Source, overrides: dict[str, Any]) -> Config:
     """The config of a model that is opened by its path."""
     values = _anywhere(source.settings) | data_of(source)
-    stored = Config(values, source.name, _anywhere(_defaults(source)))
+    stored = Config(values, source.name, _anywhere(upgrade.defaults_of(source)))
     if "n_ctx" in overrides:
         stored = stored.with_defaults(predict_n_ctx=None)
     context = {key: overrides[key] for key in ("n_ctx", "n_positions") if overrides.get(key) is not None}
@@ -61,31 +60,25 @@ def _anywhere(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in _PLACEMENT}
 
 
-def _defaults(source: Source) -> dict[str, Any]:
-    return upgrade.defaults_of(source, data_of(source).get("datasets"))
-
-
 def as_stored(source: Source) -> Config:
-    return Config(source.settings, source.name, _defaults(source))
+    return Config(source.settings, source.name, upgrade.defaults_of(source))
 
 
-def data_of(source: Source) -> dict[str, Any]:
-    """The data that a stored model names, with paths that lead there from this working folder."""
-    values = {key: source.settings[key] for key in DATA if key in source.settings}
-    if isinstance(source, Checkpoint):
-        return {key: _found_from(_homes(source), value) for key, value in values.items()}
-    return values
-
-
-def with_shape_of(config: Config, source: Source, resumes: bool = False) -> Config:
+def with_shape_of(config: Config, source: Source, n_vocab: int | None = None) -> Config:
     """For `init_from`: the stored model's shape replaces the config's, but never a key that was typed.
 
+    A new run gives the `n_vocab` that its tokenizer needs.
     Sizes are left unchecked, since a new run has yet to fit its `n_ctx`.
     """
-    stored = source.config.model
+    resumes = n_vocab is None
+    stored = dataclasses.replace(source.config.model, n_vocab=n_vocab or source.config.model.n_vocab)
     wanted = {key: config.given[key] for key in (config.typed if resumes else config.chosen)}
     changes = _rotary_changes(stored, wanted)
     changes |= {key: config.given[key] for key in MASKED_MODEL if key in config.given}
+    if not resumes and {*(stored.branches or BRANCHES)} < {*(config.model.branches or ())}:
+        if config.tuning.lora_rank:
+            raise InputError("branches: under lora_rank a new branch would never train. Use freeze instead.")
+        changes["branches"] = config.given["branches"]
     shape = stored.structure() | changes
     replaced = [key for key in _STRUCTURAL if key not in changes and _contradicts(config, key, shape)]
     for key in filter(config.typed.__contains__, replaced):
@@ -111,7 +104,7 @@ def resumed(config: Config, source: Source) -> Config:
     """Checks that the config describes the model in its folder, and fills in what it left to that run."""
     stored = as_stored(source)
     if config.run.init_from:
-        config = with_shape_of(config, source, resumes=True)
+        config = with_shape_of(config, source)
     elif config.model.n_vocab is None:
         config = config.replace(n_vocab=stored.model.n_vocab)
     if config.model.n_ctx != stored.model.n_ctx:  # The run's place in its data is counted in sequences.
@@ -225,24 +218,3 @@ def _fixed(source: Source, key: str, here: Any, there: Any) -> InputError:
 def _differences(config: Config, stored: Config) -> dict[str, tuple[Any, Any]]:
     here, there = config.model.structure(), stored.model.structure()
     return {key: (here[key], there[key]) for key in here if here[key] != there[key]}
-
-
-def _homes(checkpoint: Checkpoint) -> list[str]:
-    """Where the run's relative paths began: its working folder, or that folder's new place if it has moved."""
-    homes = [checkpoint.manifest["working_folder"]]
-    inside = os.sep + os.path.normpath(checkpoint.config.model_path)
-    if (run := os.path.dirname(os.path.abspath(checkpoint.path))).endswith(inside):
-        homes.append(run.removesuffix(inside))
-    return homes
-
-
-def _found_from(homes: list[str], value: Any) -> Any:
-    """Data paths as seen from here. A file of the same name in this folder comes last."""
-    if isinstance(value, list):
-        return [_found_from(homes, item) for item in value]
-    if not isinstance(value, str) or files.is_url(value):
-        return value
-    for home in homes:
-        if files.exists(there := os.path.join(home, value)) or files.glob(there):
-            return value if os.path.realpath(home) == os.path.realpath(os.curdir) else there
-    return value

@@ -1,8 +1,8 @@
 """What a stored model of any kind offers."""
 
 import abc
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from gpt_mesh.config import Config, limits
@@ -22,7 +22,11 @@ def shape_of(stored: Any) -> tuple[int, ...]:
     return tuple(map(int, stored))
 
 
-@dataclass
+def whole_region(shape: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(0, size) for size in shape)
+
+
+@dataclass(frozen=True)
 class Progress:
     """How far a run has come. With the seed, this is all that resuming needs beside the tensors."""
 
@@ -37,9 +41,7 @@ class Progress:
     best_step: int | None = None  # That of the lowest held-out loss so far.
     best_loss: float | None = None
     evals_since_best: int = 0
-    evaluations: tuple[
-        tuple[int, float], ...
-    ] = ()  # Steps with their held-out loss, thinned out, for the plot.
+    evaluations: tuple[tuple[int, float], ...] = ()  # Some steps with their held-out loss, for the plot.
     first_loss: float | None = None  # On the present data. Divergence is judged against it.
     bad_steps: int = 0  # The latest steps in a row whose loss was not finite or far too high.
     held_out_fingerprint: str | None = None  # Of the data on which the best was chosen.
@@ -54,6 +56,7 @@ class Source(abc.ABC):
     tokenizer: str | None  # What `load_tokenizer` takes.
     progress: Progress = field(default_factory=Progress)
     defaults: dict[str, Any] = field(default_factory=dict)  # The values that a run had for all other keys.
+    plugins: dict[str, str] = field(default_factory=dict)  # The files that its run took code from.
 
     @property
     def config(self) -> Config:
@@ -70,3 +73,17 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def read(self, name: str, shape: tuple[int, ...], region: tuple[slice, ...]) -> Any:
         """A region of a tensor whose whole shape is `shape`, as an array of any floating-point type."""
+
+
+@dataclass(kw_only=True)
+class View(Source):
+    """Another stored model, of which a subclass reads some tensors differently."""
+
+    source: Source
+
+    @classmethod
+    def of(cls, source: Source, **own: Any) -> Source:
+        return cls(**{one.name: getattr(source, one.name) for one in fields(Source)}, source=source, **own)
+
+    def has(self, name: str) -> bool:
+        return self.source.has(name)

@@ -1,13 +1,11 @@
 """Starting from a stored model with a tokenizer that has more tokens."""
 
-import copy
-import functools
-from collections.abc import Callable
+import dataclasses
 from typing import Any
 
 import numpy as np
 
-from gpt_mesh.checkpoint.source import Source
+from gpt_mesh.checkpoint.source import Source, View, whole_region
 from gpt_mesh.config import Config
 from gpt_mesh.config.declare import show
 from gpt_mesh.console import note
@@ -17,11 +15,9 @@ from gpt_mesh.tokenizer import Tokenizer, load_tokenizer
 _BY_TOKEN = ("token_embedding", "output/weight", "output/bias")  # These have a row for each token.
 _ROWS_AT_ONCE = 4096
 
-Read = Callable[[str, tuple[int, ...], tuple[slice, ...]], Any]
 
-
-def with_vocabulary_of(config: Config, source: Source) -> tuple[Config, Source]:
-    """For `init_from`: the stored model with the config's `tokenizer`, and rows for its new tokens.
+def with_vocabulary_of(config: Config, source: Source) -> tuple[Config, Source, int]:
+    """For `init_from`: the stored model with the config's `tokenizer`, and the `n_vocab` that it then needs.
 
     Under LoRA, the config gains those tokens as `lora_token_ids`, since frozen rows could never tell them apart.
     """
@@ -35,12 +31,7 @@ def with_vocabulary_of(config: Config, source: Source) -> tuple[Config, Source]:
         if ids:
             note(f"The rows of {len(ids):,} new token{'s' * (len(ids) > 1)} train beside the adapters.")
             config = config.with_defaults(lora_token_ids=ids)
-    return config, _fitted(source, size, spec)
-
-
-def grown(source: Source, n_vocab: int) -> Source:
-    """The stored model with at least so many rows."""
-    return _fitted(source, max(n_vocab, source.config.model.vocab_size), source.tokenizer)
+    return config, dataclasses.replace(source, tokenizer=spec), size
 
 
 def _tokenizer_of(config: Config, source: Source) -> tuple[str | None, range]:
@@ -57,19 +48,6 @@ def _tokenizer_of(config: Config, source: Source) -> tuple[str | None, range]:
         return source.tokenizer, range(0)
     known = own.n_vocab if own else source.config.model.vocab_size
     return spec, range(known, tokenizer.n_vocab) if known < tokenizer.n_vocab else range(0)
-
-
-def _fitted(source: Source, size: int, tokenizer: str | None) -> Source:
-    rows = source.config.model.vocab_size
-    if (size, tokenizer) == (rows, source.tokenizer):
-        return source
-    # A copy keeps the source's class, which says how the model is sampled and exported.
-    fitted: Any = copy.copy(source)
-    fitted.tokenizer, fitted.settings = tokenizer, source.settings | {"n_vocab": size}
-    fitted.reading = lambda use: source.reading(lambda current: use(_fitted(current, size, tokenizer)))
-    if size > rows:
-        fitted.read = _grown(source.read, rows)
-    return fitted
 
 
 def _own_tokenizer(source: Source) -> Tokenizer | None:
@@ -89,26 +67,30 @@ def _conflict(own: Tokenizer, other: Tokenizer) -> str | None:
     return None
 
 
-def _grown(read: Read, rows: int) -> Read:
-    """Reads as if the mean row were appended. A new token's logit is then the mean of the others'."""
+@dataclasses.dataclass(kw_only=True)
+class Grown(View):
+    """A stored model with as many rows for tokens as it is asked for. Each new one is the mean of the old."""
 
-    @functools.cache
-    def mean(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        whole = [slice(0, size) for size in shape[1:]]
-        spans = (slice(start, min(rows, start + _ROWS_AT_ONCE)) for start in range(0, rows, _ROWS_AT_ONCE))
-        sums = [np.asarray(read(name, shape, (span, *whole))).astype(np.float64).sum(0) for span in spans]
-        return np.asarray(np.sum(sums, 0) / rows)
+    _means: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
-    def read_grown(name: str, shape: tuple[int, ...], region: tuple[slice, ...]) -> Any:
-        if name not in _BY_TOKEN:
-            return read(name, shape, region)
+    def read(self, name: str, shape: tuple[int, ...], region: tuple[slice, ...]) -> Any:
+        if name not in _BY_TOKEN or shape[0] <= (rows := self.config.model.vocab_size):
+            return self.source.read(name, shape, region)
         (span, *rest), shape = region, (rows, *shape[1:])
         value = np.empty([x.stop - x.start for x in region], np.float32)
-        old = max(0, min(span.stop, rows) - span.start)
-        if old:
-            value[:old] = np.asarray(read(name, shape, (slice(span.start, span.start + old), *rest)))
+        if old := max(0, min(span.stop, rows) - span.start):
+            value[:old] = np.asarray(
+                self.source.read(name, shape, (slice(span.start, span.start + old), *rest))
+            )
         if old < len(value):
-            value[old:] = mean(name, shape)[tuple(rest)]
+            value[old:] = self._mean(name, shape)[tuple(rest)]
         return value
 
-    return read_grown
+    def _mean(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if name not in self._means:
+            spans = (slice(at, min(shape[0], at + _ROWS_AT_ONCE)) for at in range(0, shape[0], _ROWS_AT_ONCE))
+            parts = (self.source.read(name, shape, (span, *whole_region(shape[1:]))) for span in spans)
+            self._means[name] = np.asarray(
+                sum(np.asarray(x).astype(np.float64).sum(0) for x in parts) / shape[0]
+            )
+        return self._means[name]

@@ -1,10 +1,12 @@
 """The arguments that several commands share, and printing a result."""
 
 import argparse
+import importlib
 import os
 import textwrap
 from typing import TYPE_CHECKING, Any
 
+from gpt_mesh import plugins
 from gpt_mesh.config import Config
 from gpt_mesh.config.config import FIELDS
 from gpt_mesh.config.declare import show
@@ -59,6 +61,18 @@ def add_tpu(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tpu", metavar="NAME", help="use the TPU; away from it, print the command that starts its workers"
     )
+
+
+def add_plugin(parser: argparse.ArgumentParser) -> None:
+    summary = "run a Python file that registers objectives or branches; may be repeated"
+    parser.add_argument("--plugin", metavar="FILE.py", action="append", default=[], help=summary)
+
+
+def load_plugins(args: argparse.Namespace) -> None:
+    if any(map(os.path.isfile, args.plugin)):
+        # TensorFlow gets our settings before a plug-in imports it.
+        importlib.import_module("gpt_mesh.mesh.shim")
+    plugins.load(args.plugin)
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

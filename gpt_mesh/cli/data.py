@@ -1,7 +1,6 @@
 """The commands that prepare and show data. Heavy imports wait until a command runs."""
 
 import argparse
-import json
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -11,7 +10,6 @@ from gpt_mesh.errors import InputError
 
 if TYPE_CHECKING:
     from gpt_mesh.data.prepare.options import TokenizeOptions
-    from gpt_mesh.data.sources.dataset import LazyTokenizer
     from gpt_mesh.documents.reading import ReadOptions
 
 _PROBE = "Let N be 5 ,  it's Ａ café ✓ .\n\tEnd"  # noqa: RUF001
@@ -211,35 +209,3 @@ def write_tokenizer(
         print(f"The text is too short for {vocab_size:,} ids: each of its words is one token already.")
     for line in reading.tally.lines():
         print(line)
-
-
-def inspect_data(path: str, as_json: bool, ids: bool, tokenizer: "LazyTokenizer | None" = None) -> None:
-    from gpt_mesh.data import describe_data, iter_ids
-
-    description = describe_data(path, tokenizer)
-    if not ids:
-        print(json.dumps(description) if as_json else _table(description))
-        return
-    # Chunk by chunk: the ids may not fit in memory.
-    opening, comma, closing = (
-        (json.dumps(description)[:-1] + ', "ids": [', ", ", "]}") if as_json else ("", " ", "")
-    )
-    sys.stdout.write(opening)
-    for index, chunk in enumerate(iter_ids(path, tokenizer)):
-        sys.stdout.write(comma * bool(index) + comma.join(map(str, chunk.tolist())))
-    print(closing)
-
-
-def _table(description: dict) -> str:
-    shown = {key: value for key, value in description.items() if value is not None and key != "example"}
-    width = max(map(len, shown)) + 1
-    lines = [
-        f"{key:<{width}}{value:,}"
-        if isinstance(value, int) and "_id" not in key
-        else f"{key:<{width}}{value}"
-        for key, value in shown.items()
-    ]
-    if example := description.get("example"):
-        text = "".join(f"[[{part['text']}]]" if part["counted"] else part["text"] for part in example)
-        lines += ["", "The first example, with what counts in the loss in [[ ]]:", text]
-    return "\n".join(lines)

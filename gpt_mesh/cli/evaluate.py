@@ -35,7 +35,8 @@ def run(args: argparse.Namespace) -> None:
     if request.task != "loss":
         read_items(request.task, request.data)
     elif request.data is None:
-        inputs.held_out(None)
+        inputs.require_plugins("objective")
+        inputs.data.held_out(None)
     else:
         is_text(request.data)  # It raises if there is no such data.
     arguments.print_result(arguments.estimator_of(inputs).evaluate(**asked), args.json)

@@ -69,6 +69,7 @@ def run(args: argparse.Namespace) -> None:
         "best_checkpoint": best and best.path,
         "best_step": best and best.progress.step,
         "best_eval_loss": best and best.progress.eval_loss,
+        "plugins": ", ".join(f"{name} from {file}" for name, file in checkpoint.plugins.items()) or None,
         "parameters": sum(map(math.prod, weights)),
         **{
             key: getattr(model, key)
@@ -144,4 +145,4 @@ def _tokenizer(overrides: dict[str, Any]) -> "LazyTokenizer":
             lambda gpt2: templates.with_template(gpt2, templates.CHATML)
         )
     inputs = Inputs.fresh(Config(overrides))
-    return LazyTokenizer(lambda: inputs.tokenizer)
+    return LazyTokenizer(lambda: inputs.data.tokenizer)

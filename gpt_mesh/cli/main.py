@@ -9,9 +9,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from gpt_mesh import console, runtime
+from gpt_mesh import console
 from gpt_mesh.cli import check, compare, data, evaluate, export, finetune, inspect, plan, sample, train
+from gpt_mesh.cli.arguments import add_plugin, load_plugins
 from gpt_mesh.errors import InputError, RunError
+from gpt_mesh.host import runtime
 from gpt_mesh.training import clock
 
 _COMMANDS = {
@@ -79,12 +81,15 @@ def _dispatch(arguments: list[str]) -> None:
             name, help=summary, description=summary, formatter_class=argparse.RawDescriptionHelpFormatter
         )
         add(commands[name])
+        add_plugin(commands[name])
     name = arguments[0].replace("_", "-") if arguments else ""
     if name not in commands:
         parser.parse_args(arguments)
         return
     # Intermixed, so that key=value may follow a flag.
-    _COMMANDS[name][2](commands[name].parse_intermixed_args([_hyphenated(item) for item in arguments[1:]]))
+    args = commands[name].parse_intermixed_args([_hyphenated(item) for item in arguments[1:]])
+    load_plugins(args)
+    _COMMANDS[name][2](args)
 
 
 def _version() -> str:

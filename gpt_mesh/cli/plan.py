@@ -55,9 +55,11 @@ def run(args: argparse.Namespace) -> None:
 
     from gpt_mesh.inputs import Inputs
     from gpt_mesh.planning.cores import dedicate_process
+    from gpt_mesh.training import preflight
 
     inputs = Inputs.fresh(config)
-    config = inputs.training_config
+    inputs.require_plugins("objective")
+    config = preflight.step_config(inputs)
     corpus = _training_data(inputs, config)
     # From here on this process does what a starting run does. Text is tokenized by now, and stays in the cache.
     started, measures = time.perf_counter(), not (hardware or args.no_measure)
@@ -110,7 +112,8 @@ def run(args: argparse.Namespace) -> None:
     result |= forecast.time_fields(plan, inputs, corpus, machine if measures else None, started)
     if args.price is not None:
         result["cost"] = result["hours"] and result["hours"] * args.price * plan.hardware.count
-    result["command"] = launch.command([args.config, *args.overrides], config.mesh, hardware)
+    flags = [word for path in args.plugin for word in ("--plugin", path)]
+    result["command"] = launch.command([args.config, *args.overrides, *flags], config.mesh, hardware)
     if hardware and launch.is_pod(hardware) and not files.is_url(config.model_path):
         note("A pod's hosts share no disk. Add model_path=gs://BUCKET/RUN to the command.")
     arguments.print_result(result if args.json else _readable(result), args.json)
@@ -130,7 +133,7 @@ def _training_data(inputs: "Inputs", config: Config) -> "Corpus | None":
     if not config.data.datasets:
         return None
     try:
-        return inputs.corpus
+        return inputs.data.corpus
     except InputError as error:
         note(f"The epochs are not known, since the data cannot be opened: {error}")
         return None

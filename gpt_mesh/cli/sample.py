@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
     if args.chat:  # A missing or broken template shows before the model is loaded.
         inputs.config.model.require_causal("--chat", "Drop it, and write [MASK] in the prompt.")
         trial = prompts[0] if prompts else _as_chat("a", history)
-        Prompts(inputs.tokenizer, inputs.config.model.vocab_size).of(trial)
+        Prompts(inputs.data.tokenizer, inputs.config.model.vocab_size).of(trial)
     estimator = arguments.estimator_of(inputs)
 
     if prompts or not args.interactive:

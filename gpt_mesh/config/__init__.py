@@ -6,5 +6,3 @@ from gpt_mesh.config.mesh import MeshSettings
 from gpt_mesh.config.model import ModelSettings
 from gpt_mesh.config.optimizer import OptimizerSettings
 from gpt_mesh.config.reading import shipped_folder
-
-__all__ = ["Config", "Layout", "MeshSettings", "ModelSettings", "OptimizerSettings", "shipped_folder"]

@@ -12,7 +12,7 @@ from gpt_mesh.config.declare import check_texts, checked
 from gpt_mesh.config.layout import Layout, find_misfit, fixed_sizes, parse_mesh_shape, parse_rules
 from gpt_mesh.config.mesh import MeshSettings
 from gpt_mesh.config.model import ARCHITECTURES, ModelSettings, is_pattern
-from gpt_mesh.config.objective import idle_keys
+from gpt_mesh.config.objective import idle_keys, replaced_by
 from gpt_mesh.config.optimizer import OptimizerSettings
 from gpt_mesh.config.predicting import PredictSettings
 from gpt_mesh.config.reading import find_config, read_json_object, unknown_key
@@ -159,6 +159,7 @@ class Config(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         derived = {"train_batch_size": self.batch_size, "model_path": self.model_path}
+        derived["objective"] = self.model.objective_name
         return derived[key] if key in derived else getattr(getattr(self, _GROUP_OF[key]), key)
 
     def __getattr__(self, key: str) -> Any:
@@ -262,6 +263,8 @@ def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
             merged.pop(other, None)
     if any(overrides.get(key) is not None for key in LENGTHS):
         merged = {key: value for key, value in merged.items() if key not in LENGTHS}
+    for key in replaced_by(overrides, merged):
+        merged.pop(key, None)
     for path, value in overrides.items():
         *parents, key = path.split(".")
         target = merged

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpt_mesh.config.declare import show
+from gpt_mesh.config.objective import with_flags
 from gpt_mesh.errors import InputError
 
 # gpt-neo computed these from its flags and dataset configs, over whatever a config said, so they never were settings.
@@ -58,7 +59,7 @@ def translate(values: Mapping[str, Any]) -> dict[str, Any]:
             translated[new] = value
     if isinstance(translated.get("datasets"), list) and not translated["datasets"]:
         del translated["datasets"]
-    return translated
+    return with_flags(translated)
 
 
 def _without(values: Mapping[str, Any], accepted: Mapping[str, tuple], prefix: str) -> dict[str, Any]:

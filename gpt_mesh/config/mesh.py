@@ -22,7 +22,7 @@ def _layout(key: str, value: Any) -> str:
 class MeshSettings:
     device: str = setting(
         "auto",
-        "`auto`, `cpu`, `gpu`, `tpu`, a plug-in's type such as `xpu`, or `xla-cpu` to launch as on a GPU.",
+        "`auto`, `cpu`, `gpu`, `tpu`, a pluggable device such as `xpu`, or `xla-cpu` to launch as on a GPU.",
     )
     device_count: int | None = setting(
         None, "Devices per process; when absent, all accelerators, or one on a CPU.", least=1, most=4096

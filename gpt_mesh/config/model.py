@@ -22,6 +22,7 @@ ACTIVATIONS = (
     "softplus",
     "mish",
 )
+BRANCHES = ("attention", "mlp")
 ATTENTION_KINDS = ("global", "local", "linear", "none")
 
 # The declared defaults are gpt-neo's, so that its configs keep their meaning.
@@ -106,6 +107,13 @@ def _table_sizes(key: str, value: Any) -> tuple[int, ...] | None:
             f"{key}: must be up to {limits.NGRAM - 1} sizes from 1 to {limits.VOCABULARY:,}, such as [2048, 4096]."
         )
     return sizes or None
+
+
+def _branches(key: str, value: Any) -> tuple[str, ...] | None:
+    names = tuple(name.strip() for item in list_of(str)(key, value) for name in item.split(","))
+    if "attention" not in names or "macaron" in names or len(set(names)) < len(names):
+        raise InputError(f"{key}: must name attention, and each other branch once, as in attention,mlp,mine.")
+    return None if names == BRANCHES else names
 
 
 def is_pattern(attention_types: Any, n_layer: int) -> bool:
@@ -220,6 +228,11 @@ class ModelSettings(ObjectiveSettings):
         None, "`[a, b]`: positions from two small tables, with a x b positions.", parse=list_of(int)
     )
 
+    branches: tuple[str, ...] | None = _shape(
+        None,
+        "A layer's branches in order: `attention,mlp` when absent, or with a plug-in's.",
+        parse=_branches,
+    )
     activation_function: str = _shape(
         "gelu",
         "The MLP's activation; `gelu` is the tanh form.",
@@ -361,5 +374,9 @@ class ModelSettings(ObjectiveSettings):
                 raise InputError(
                     f"moe_layers: there is no layer {layer}; they run from 0 to {self.n_layer - 1}."
                 )
+        if self.moe_layers and "mlp" not in (self.branches or BRANCHES):
+            raise InputError(
+                "moe_layers: its experts take the place of the mlp, which branches lacks. Add it."
+            )
         if self.scalenorm and self.rmsnorm:
             raise InputError("scalenorm and rmsnorm are two kinds of norm. Set one of them to false.")

@@ -9,17 +9,46 @@ from gpt_mesh.errors import InputError
 
 # These give stored weights their meaning, but a new run may teach old weights another.
 MASKED_MODEL = ("mlm_training", "mlm_mask_id", "mlm_cls_token_id")
+OBJECTIVES = ("next_token", "masked", "entmax")
+# The keys by which gpt-neo chose one. They stay in a config beside `objective`, since both may be true at once.
+FLAGS = {"mlm_training": "masked", "entmax_loss": "entmax"}
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What an objective asks of a batch, and what it reports."""
+
+    token_columns: tuple[str, ...] = ()  # float32 [rows, n_ctx], beside `ids` and `weights`.
+    row_columns: tuple[str, ...] = ()  # float32 [rows].
+    normalizer: str = "tokens"  # What counts alike in the mean: "tokens", by their weights, or "rows".
+    metrics: tuple[str, ...] = ()
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*self.token_columns, *self.row_columns)
+
+    def shapes(self, n_ctx: int) -> dict[str, tuple[int, ...]]:
+        """Of one row's columns."""
+        per_token = dict.fromkeys(["weights", *self.token_columns], (n_ctx,))
+        return {"ids": (n_ctx + 1,), **per_token, **dict.fromkeys(self.row_columns, ())}
+
+    def refuse_columns(self, what: str) -> None:
+        for name in self.columns:
+            raise InputError(
+                f'{what}: cannot give the objective its column "{name}". Use rows from an input_fn.'
+            )
 
 
 @dataclass(frozen=True)
 class ObjectiveSettings:
     """A part of `ModelSettings`."""
 
-    mlm_training: bool = setting(
-        False, "A masked model: attention sees both ways, and it predicts hidden tokens.", structural=True
+    objective: str | None = setting(
+        None, "`next_token` (when absent), `masked`, `entmax`, or the name of a plug-in's objective."
     )
+    mlm_training: bool = setting(False, "gpt-neo's spelling of `objective=masked`.", structural=True)
     mlm_mask_id: int | None = setting(
-        None, "The id that hides a token; `mlm_training` needs it.", least=0, structural=True
+        None, "The id that hides a token, for `objective=masked`.", least=0, structural=True
     )
     mlm_cls_token_id: int | None = setting(
         None, "An id that a masked model reads before each sequence.", least=0, structural=True
@@ -36,7 +65,15 @@ class ObjectiveSettings:
     mlm_mask_ignore_ids: tuple[int, ...] | None = setting(
         None, "Ids that are never chosen, and never put in.", parse=list_of(int)
     )
-    entmax_loss: bool = setting(False, "The Fenchel-Young loss of 1.3-entmax instead of cross-entropy.")
+    entmax_loss: bool = setting(
+        False, "gpt-neo's spelling of `objective=entmax`; it also goes with `masked`."
+    )
+
+    @property
+    def objective_name(self) -> str:
+        return self.objective or next(
+            (name for flag, name in FLAGS.items() if getattr(self, flag)), "next_token"
+        )
 
     @property
     def is_causal(self) -> bool:
@@ -79,6 +116,24 @@ class ObjectiveSettings:
         for id_ in self.mlm_mask_ignore_ids or ():
             if id_ < 0 or (n_vocab and id_ >= n_vocab):
                 raise InputError(f"mlm_mask_ignore_ids: {id_} is not a token of this model. Remove it.")
+
+
+def with_flags(values: dict[str, Any]) -> dict[str, Any]:
+    """Spells out gpt-neo's keys where `objective` is given."""
+    if (name := values.get("objective")) is None:
+        return values
+    flags = {flag: name == own for flag, own in FLAGS.items()}
+    for flag, value in flags.items():
+        if values.get(flag) not in (None, value) and (name, flag) != ("masked", "entmax_loss"):
+            raise InputError(f"objective={name} and {flag} ask for different objectives. Keep one.")
+    return values | {flag: value for flag, value in flags.items() if values.get(flag) is None}
+
+
+def replaced_by(overrides: Mapping[str, Any], values: Mapping[str, Any]) -> list[str]:
+    """The keys of `values` that give way, since the overrides choose the objective in the other spelling."""
+    if "objective" in overrides:
+        return list(FLAGS)
+    return ["objective"] * bool(overrides.keys() & FLAGS.keys() and values.get("objective") in OBJECTIVES)
 
 
 def idle_keys(given: Mapping[str, Any]) -> list[str]:

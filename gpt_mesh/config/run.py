@@ -9,6 +9,7 @@ from gpt_mesh.config.declare import list_of, of_kind, one_of, setting, show
 from gpt_mesh.errors import InputError
 
 BENCHMARKS = ("lambada", "hellaswag")
+DATA = ("datasets", "eval_datasets")
 LENGTHS = ("train_steps", "train_epochs", "train_tokens")  # The ways to say how long a run is.
 BATCHES = ("train_batch_size", "train_batch_tokens")
 COLUMNS = ("text", "prompt", "completion", "messages", "system", "chosen", "rejected")
@@ -116,7 +117,7 @@ class RunSettings:
         "was fitted to the data.",
         least=1,
     )
-    iterations: int = setting(1, "On a TPU, steps in one call from the host (at most 100 are used).", least=1)
+    iterations: int = setting(1, "gpt-neo's steps in a call. Not needed: steps are queued ahead.", least=1)
     steps_per_checkpoint: int = setting(
         5000, "Steps between checkpoints; the last step always saves.", least=0
     )

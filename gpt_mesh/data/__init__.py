@@ -4,13 +4,3 @@ from gpt_mesh.data.batches import Batch, input_fn_batches
 from gpt_mesh.data.corpus import Corpus
 from gpt_mesh.data.inspection import describe_data, iter_ids
 from gpt_mesh.data.opening import example_lengths, open_corpus
-
-__all__ = [
-    "Batch",
-    "Corpus",
-    "describe_data",
-    "example_lengths",
-    "input_fn_batches",
-    "iter_ids",
-    "open_corpus",
-]

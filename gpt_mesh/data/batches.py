@@ -1,105 +1,102 @@
-"""Batches as NumPy arrays, from our sequences or from a user's `tf.data` pipeline."""
+"""A batch is named columns, as NumPy arrays with one entry for each row.
+
+    ids       int32 [rows, n_ctx + 1]
+    weights   float32 [rows, n_ctx]: how much each id but the first counts as a target
+    firsts    bool [rows, n_ctx]: where an example begins. Plain text does not have it
+
+An objective may declare more, which an `input_fn` then gives.
+"""
 
 import atexit
 import weakref
-from collections.abc import Generator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from gpt_mesh import runtime
-from gpt_mesh.data.stream import check_id
 from gpt_mesh.errors import InputError, reason_of
+from gpt_mesh.host import runtime
 
-PADDING = ~0
-# A bit above every id. It marks the first id of an example, which never counts: `~(id | FIRST)`.
-FIRST = 1 << 30
-
-
-class Batch(NamedTuple):
-    ids: np.ndarray  # int32 [rows, n_ctx + 1]
-    weights: np.ndarray  # float32 [rows, n_ctx]: 1 where that target counts
-
-    @property
-    def firsts(self) -> np.ndarray | None:
-        """bool [rows, n_ctx]: where an example begins. None if no row holds examples."""
-        return None
-
-
-class _ExampleBatch(Batch):
-    firsts: np.ndarray | None = None
-
-
+Batch = dict[str, np.ndarray]
 Batches = Generator[Batch, None, None]
 # Open `tf.data` iterators are closed at exit, since a prefetching thread that calls Python would crash it.
 _OPEN: "weakref.WeakSet[Any]" = weakref.WeakSet()
 atexit.register(lambda: [batches.close() for batches in list(_OPEN) if not batches.gi_running])
 
 
-def to_batch(sequences: np.ndarray) -> Batch:
-    """From sequences in which an id that does not count is given as `~id`."""
-    sequences = sequences.astype(np.int32, copy=False)
-    weights, firsts = (sequences[:, 1:] >= 0).astype(np.float32), is_first(sequences[:, :-1])
-    if not firsts.any():
-        return Batch(plain_ids(sequences), weights)
-    batch = _ExampleBatch(plain_ids(sequences), weights)
-    batch.firsts = firsts
-    return batch
+def blank(rows: int, n_ctx: int, has_examples: bool = False) -> Batch:
+    """In which every target counts."""
+    batch = {"ids": np.zeros((rows, n_ctx + 1), np.int32), "weights": np.ones((rows, n_ctx), np.float32)}
+    return batch | ({"firsts": np.zeros((rows, n_ctx), bool)} if has_examples else {})
 
 
-def plain_ids(marked: np.ndarray) -> np.ndarray:
-    return np.maximum(marked, ~marked) & (FIRST - 1)
+def rows_of(batch: Batch, index: Any) -> Batch:
+    return {name: x[index] for name, x in batch.items()}
 
 
-def is_first(marked: np.ndarray) -> np.ndarray:
-    return marked <= ~FIRST
+def put(batch: Batch, index: Any, part: Batch) -> None:
+    for name, x in part.items():
+        batch[name][index] = x
 
 
-def padded(sequences: np.ndarray, count: int) -> np.ndarray:
-    return np.pad(sequences.astype(np.int32), ((0, count - len(sequences)), (0, 0)), constant_values=PADDING)
-
-
-def chosen_rows(rows: Sequence[int] | None, batch_size: int) -> np.ndarray:
-    """The indices in a batch that this host reads; by default all."""
-    chosen = np.arange(batch_size) if rows is None else np.array(rows, np.int64)
-    if batch_size < 1 or ((chosen < 0) | (chosen >= batch_size)).any():
-        raise ValueError(f"rows {rows} do not lie in a batch of {batch_size}")
-    return chosen
+def check_id(where: str, id_: int, n_vocab: int) -> None:
+    if id_ >= n_vocab:
+        fix = "Raise n_vocab, or use data from the model's tokenizer."
+        raise InputError(f"{where}: holds the token id {id_}, but n_vocab is {n_vocab}. {fix}")
 
 
 def input_fn_batches(
     dataset: Any,
+    shapes: Mapping[str, tuple[int, ...]],
+    n_vocab: int,
     position: int,
     batch_size: int,
     rows: Sequence[int] | None = None,
-    *,
-    n_ctx: int,
-    n_vocab: int,
-    pad_last: bool = False,
 ) -> Batches:
-    """Batches from a user's `tf.data.Dataset` of single sequences, after the first `position` of them."""
-    tf, chosen = runtime.tensorflow(), chosen_rows(rows, batch_size)
-    wanted = f"It must return a tf.data.Dataset of single sequences of n_ctx + 1 = {n_ctx + 1} integer ids."
+    """Batches from a user's `tf.data.Dataset` of single rows, after the first `position` of them.
+
+    `shapes` are those of a row's columns. With `rows`, it gives those of each whole batch.
+    """
+    tf, listed = runtime.tensorflow(), ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+    wanted = (
+        f"It must return a tf.data.Dataset of single sequences of n_ctx + 1 = {shapes['ids'][0]} integer ids, "
+        f"or of dicts with {listed}."
+    )
     if not isinstance(dataset, tf.data.Dataset):
         raise InputError(f"input_fn: returned {type(dataset).__name__}. {wanted}")
-    spec = dataset.element_spec
-    if not (
-        isinstance(spec, tf.TensorSpec)
-        and spec.dtype.is_integer
-        and spec.shape.is_compatible_with([n_ctx + 1])
-    ):
-        raise InputError(f"input_fn: its dataset holds {spec}. {wanted}")
+    specs = dataset.element_spec if isinstance(dataset.element_spec, dict) else {"ids": dataset.element_spec}
+    for name in sorted((specs.keys() ^ shapes.keys()) - {"weights"}, key=str):
+        problem = (
+            "lacks the column" if name in shapes else "has a column that the objective does not declare:"
+        )
+        raise InputError(f'input_fn: its dataset {problem} "{name}". {wanted}')
+    for name, spec in specs.items():
+        is_tensor = isinstance(spec, tf.TensorSpec) and spec.shape.is_compatible_with(shapes[name])
+        if not is_tensor or spec.dtype == tf.string or (name == "ids" and not spec.dtype.is_integer):
+            raise InputError(f"input_fn: its dataset holds {spec} as {name}. {wanted}")
+
+    def checked(given: Any) -> Batch:
+        batch = given if isinstance(given, dict) else {"ids": given}
+        for name, x in batch.items():
+            if x.shape[1:] != shapes[name]:
+                raise InputError(f"input_fn: gave {name} of shape {x.shape[1:]}. {wanted}")
+            if not np.isfinite(x).all():
+                raise InputError(f"input_fn: its column {name} holds NaN or infinity. Remove such rows.")
+            if name in ("ids", "weights") and x.min() < 0:
+                raise InputError(f"input_fn: its column {name} holds {x.min()}, and {name} start at 0.")
+        check_id("input_fn", int(batch["ids"].max()), n_vocab)
+        typed = {name: x.astype(np.int32 if name == "ids" else np.float32) for name, x in batch.items()}
+        return blank(len(typed["ids"]), shapes["weights"][0]) | typed
 
     def batches() -> Batches:
         try:
-            for ids in dataset.skip(position).batch(batch_size).prefetch(2).as_numpy_iterator():
-                if ids.shape[1:] != (n_ctx + 1,):
-                    raise InputError(f"input_fn: gave a sequence of shape {ids.shape[1:]}. {wanted}")
-                if ids.min() < 0:
-                    raise InputError(f"input_fn: holds the token id {ids.min()}. Ids start at 0.")
-                check_id("input_fn", int(ids.max()), n_vocab)
-                if len(ids) == batch_size or pad_last:
-                    yield to_batch(padded(ids, batch_size)[chosen])
+            for batch in map(
+                checked, dataset.skip(position).batch(batch_size).prefetch(2).as_numpy_iterator()
+            ):
+                if rows is None:
+                    yield batch
+                elif len(batch["ids"]) == batch_size:
+                    yield rows_of(batch, list(rows))
         except tf.errors.OpError as error:
             raise InputError(f"input_fn: its dataset failed ({reason_of(error)}). {wanted}") from error
 

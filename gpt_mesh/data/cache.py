@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from gpt_mesh import files
-from gpt_mesh.compile_cache import cache_root
 from gpt_mesh.documents.inputs import TFDS, Input
 from gpt_mesh.documents.tfds import tfds_identity
+from gpt_mesh.host.compile_cache import cache_root
 
 # Part of every key. Raise it when what is cached changes its meaning.
 _VERSION = 3

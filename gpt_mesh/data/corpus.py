@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpt_mesh.data import mixture
-from gpt_mesh.data.batches import Batches, chosen_rows, is_first, to_batch
+from gpt_mesh.data.batches import Batch, Batches, blank, rows_of
 from gpt_mesh.data.cache import digest
 from gpt_mesh.data.fingerprint import Fingerprint
 from gpt_mesh.data.formats.examples import CONVERSATIONS, ExampleFile
@@ -17,9 +17,9 @@ from gpt_mesh.data.formats.token_file import TokenFile
 from gpt_mesh.data.held_out import HeldOut
 from gpt_mesh.data.order import Order, StripedOrder, count_sequences, is_worth_striping
 from gpt_mesh.data.packing import ExampleStream
+from gpt_mesh.data.rules import Rules
 from gpt_mesh.data.sources.dataset import Dataset, LazyTokenizer
 from gpt_mesh.data.sources.token_datasets import one_tokenizer
-from gpt_mesh.data.stored_runs import LegacyPairStream
 from gpt_mesh.data.stream import Stream
 from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import Tokenizer
@@ -56,10 +56,10 @@ class Corpus:
         seed: int | None,
         packed: bool,
         stored: Fingerprint | None,
-        by_content: bool,
+        rules: Rules,
     ) -> None:
-        """`by_content` is false for a run of an earlier release, whose held-out data is also one source."""
-        self._tokenizer, self._n_ctx, self._seed = tokenizer, n_ctx, seed
+        self._tokenizer, self._n_ctx, self._seed, self._rules = tokenizer, n_ctx, seed, rules
+        by_content = rules.splits_by_content
         train, evaluation = ([entry.dataset for entry in part] for part in (entries, eval_entries))
         self._is_named = one_tokenizer([*train, *evaluation]) is not None
         names = ", ".join(dataset.name for dataset in (train or evaluation)[:3])
@@ -115,20 +115,20 @@ class Corpus:
             raise InputError("datasets: is not set, so there is nothing to train on.")
         for stream in self._streams:
             stream.check_ids(n_vocab)
-        chosen = chosen_rows(rows, batch_size)
+        chosen = np.arange(batch_size) if rows is None else np.array(rows)
         count = max(1, min(_GROUP_TOKENS // (batch_size * self._n_ctx), 64))
         orders = [self._order(index, n_vocab) for index in range(len(self._streams))]
 
-        def read_group(index: int) -> np.ndarray:
+        def read_group(index: int) -> list[Batch]:
             positions = position + index * count * batch_size + np.arange(count * batch_size)
             wanted = self._as_rows(positions.reshape(count, batch_size), orders)[:, chosen]
             ascending, placing = np.unique(wanted.ravel(), return_inverse=True)
-            group = np.empty((len(ascending), self._n_ctx + 1), np.int32)
+            group = blank(len(ascending), self._n_ctx, self.has_examples)
             for order, (indices, turns) in zip(
                 orders, mixture.interleave(self._shares, ascending), strict=True
             ):
-                group[indices] = order.read(turns)
-            return group[placing.reshape(wanted.shape)]
+                order.read(turns, group, indices)
+            return [rows_of(group, rows) for rows in placing.reshape(wanted.shape)]
 
         def prefetched() -> Batches:
             """A thread reads the next group of batches while the model runs."""
@@ -137,7 +137,7 @@ class Corpus:
                     stack.callback(order.close)
                 pool = stack.enter_context(ThreadPoolExecutor(1))
                 for group, _ in itertools.pairwise(pool.submit(read_group, n) for n in itertools.count()):
-                    yield from map(to_batch, group.result())
+                    yield from group.result()
 
         return prefetched()
 
@@ -181,6 +181,4 @@ class Corpus:
     def _stream(self, name: str, token_files: list[TokenFile], packed: bool = False) -> Stream:
         if not (token_files and isinstance(file := token_files[0], ExampleFile)):
             return Stream(name, token_files)
-        if is_first(file.read(0, 1))[0]:
-            return ExampleStream(file, self._n_ctx, packed)
-        return LegacyPairStream(file, self._n_ctx, self._tokenizer.eos_id())
+        return self._rules.stream(file, self._n_ctx, packed, self._tokenizer.eos_id)

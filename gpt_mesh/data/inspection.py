@@ -7,7 +7,6 @@ import numpy as np
 
 from gpt_mesh.console import ProgressBar, note
 from gpt_mesh.data import remarks
-from gpt_mesh.data.batches import plain_ids
 from gpt_mesh.data.formats.examples import ExampleFile
 from gpt_mesh.data.formats.token_file import TokenFile
 from gpt_mesh.data.sources import lookup
@@ -63,14 +62,12 @@ def _examples(dataset: Dataset) -> dict[str, Any]:
     if not (dataset.tokenizer and files):
         return {}
     # With a validation file there are two first records, of which the training file's is shown.
-    first = next(file.read(0, file.first_record) for file in files if file.first_record)
+    first, counts = next(file.read_counted(0, file.first_record) for file in files if file.first_record)
     needs = np.concatenate([file.needs for file in files])
     tokenizer, stretches = dataset.tokenizer.get(), []
-    for index, ids in enumerate(np.split(first, np.flatnonzero(np.diff(first >= 0)) + 1)):
-        decode = tokenizer.decode_continuation if index else tokenizer.decode
-        stretches.append(
-            {"text": decode(plain_ids(ids)), "ids": plain_ids(ids).tolist(), "counted": bool(ids[0] >= 0)}
-        )
+    for part in np.split(np.arange(len(first)), np.flatnonzero(np.diff(counts)) + 1):
+        ids, decode = first[part], tokenizer.decode_continuation if part[0] else tokenizer.decode
+        stretches.append({"text": decode(ids), "ids": ids.tolist(), "counted": bool(counts[part[0]])})
     lengths = np.percentile(needs, [0, 50, 99, 100], method="inverted_cdf").tolist()
     return {
         "counted_tokens": sum(file.counted for file in files),
@@ -90,4 +87,4 @@ def iter_ids(
 
 
 def _chunks(token_files: list[TokenFile]) -> Iterator[np.ndarray]:
-    return (plain_ids(ids.astype(np.int64)) for file in token_files for ids in file.chunks())
+    return (ids.astype(np.int64) for file in token_files for ids in file.chunks())

@@ -1,8 +1,7 @@
 """From the config's `datasets` and `eval_datasets` to a `Corpus`."""
 
 import contextlib
-import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,11 @@ from gpt_mesh.console import note
 from gpt_mesh.data import remarks
 from gpt_mesh.data.corpus import Corpus, Weighted
 from gpt_mesh.data.fingerprint import Fingerprint
+from gpt_mesh.data.rules import Rules
 from gpt_mesh.data.sources import lookup, text_datasets
 from gpt_mesh.data.sources.dataset import LazyTokenizer
 from gpt_mesh.data.sources.entries import parse_entries
 from gpt_mesh.data.sources.splitting import Split
-from gpt_mesh.data.stored_runs import SplitByPlace
 from gpt_mesh.documents.reading import AS_DETECTED, ReadOptions
 from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import Tokenizer
@@ -34,13 +33,14 @@ def open_corpus(
     adapt: Callable[[Tokenizer], Tokenizer] = lambda tokenizer: tokenizer,
     reading: ReadOptions = AS_DETECTED,
     resumed: str | None = None,
+    rules: Sequence[Rules] = (Rules(),),
 ) -> Corpus:
     """Opens the config's `datasets` and `eval_datasets`.
 
     Data that names a tokenizer other than `tokenizer` is an error. If neither names one, the default serves.
     `adapt` gives the tokenizer the model's conventions, before it encodes anything.
     `resumed` is the fingerprint in the checkpoint that a run goes on from. The same data keeps its order
-    and its held-out part.
+    and its held-out part. The first of `rules` that gives that fingerprint is used, or else the last.
     """
     entries, eval_entries = parse_entries("datasets", datasets), parse_entries("eval_datasets", eval_datasets)
     if not entries and not eval_entries:
@@ -63,27 +63,23 @@ def open_corpus(
     stored = Fingerprint.parse(resumed) if resumed and entries else None
     marks = dict(zip((entry.name for entry in entries), (stored and stored.splits) or (), strict=False))
 
-    def corpus_by(rule: type[Split], reading: ReadOptions) -> Corpus:
+    def corpus_by(rule: Rules) -> Corpus:
         for name in texts:
             is_trained = any(entry.name == name for entry in entries)
-            split = rule(not eval_entries, marks.get(name, ""), only_held_out=not is_trained)
-            opened[name] = lookup.open_dataset(name, encoder, split, reading)
+            split = rule.split(not eval_entries, marks.get(name, ""), only_held_out=not is_trained)
+            opened[name] = lookup.open_dataset(name, encoder, split, rule.reading(reading))
         train, evaluation = (
             [Weighted(opened[name], weight) for name, weight in part] for part in (entries, eval_entries)
         )
-        return Corpus(
-            train, evaluation, chosen, n_ctx, seed if shuffle else None, packed, stored, rule is Split
-        )
+        return Corpus(train, evaluation, chosen, n_ctx, seed if shuffle else None, packed, stored, rule)
 
-    corpus = None
-    # A run of an earlier release keeps its rules for as long as it keeps its data.
-    if is_earlier := bool(stored and stored.splits is None):
+    for rule in rules[:-1]:
         with contextlib.suppress(InputError):
-            names_columns = any(role != "text" for role, _ in reading.columns)
-            corpus = corpus_by(SplitByPlace, dataclasses.replace(reading, legacy_records=not names_columns))
-    if corpus is None or corpus.fingerprint != resumed:
-        corpus = corpus_by(Split, reading)
-        if is_earlier and texts and corpus.has_held_out and not eval_entries:
+            if (corpus := corpus_by(rule)).fingerprint == resumed:
+                break
+    else:
+        corpus = corpus_by(rules[-1])
+        if len(rules) > 1 and texts and corpus.has_held_out and not eval_entries:
             note(
                 "The data has changed and is split afresh, so this run may have trained on what is held out."
             )

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpt_mesh import files
+from gpt_mesh.data.batches import Batch, put, rows_of
 from gpt_mesh.data.cache import digest
 from gpt_mesh.data.stream import Stream
 
@@ -66,13 +67,12 @@ class Order:
         self._per_block = max(1, BLOCK_TOKENS // n_ctx)
         self._epoch = functools.lru_cache(2)(self._plan_epoch)
         self._window = functools.lru_cache(2)(self._plan_window)
-        self._loaded: dict[int, Future[np.ndarray]] = {}
+        self._loaded: dict[int, Future[Batch]] = {}
         # A bucket answers slowly but serves many requests at once.
         self._pool = ThreadPoolExecutor(8 if any(files.is_url(file.name) for file in stream.files) else 1)
 
-    def read(self, positions: np.ndarray) -> np.ndarray:
-        """The sequences at ascending positions."""
-        sequences = np.empty((len(positions), self._n_ctx + 1), np.int32)
+    def read(self, positions: np.ndarray, into: Batch, rows: np.ndarray) -> None:
+        """Puts the sequences at ascending positions into these rows."""
         for window, span in self._windows_of(positions):
             blocks, within = np.divmod(window.sequences[positions[span] - window.start], self._per_block)
             needed = np.unique(blocks).tolist()
@@ -84,8 +84,7 @@ class Order:
             }
             for block in needed:
                 chosen = np.flatnonzero(blocks == block)
-                sequences[span.start + chosen] = self._loaded[block].result()[within[chosen]]
-        return sequences
+                put(into, rows[span.start + chosen], rows_of(self._loaded[block].result(), within[chosen]))
 
     def stripes(self, positions: np.ndarray) -> np.ndarray:
         """For ascending positions, fractions by which a batch's rows may be sorted. Here any even ones will do."""
@@ -106,7 +105,7 @@ class Order:
             yield window, slice(done, stop)
             done = stop
 
-    def _load(self, block: int) -> np.ndarray:
+    def _load(self, block: int) -> Batch:
         first, stop = block * self._per_block, min(self._count, (block + 1) * self._per_block)
         return self._stream.sequences(first, stop, self._n_ctx, self._n_vocab)
 
@@ -142,10 +141,8 @@ class StripedOrder(Order):
     same rows keep falling on the same blocks, so a host that has a share of the rows reads that share of the blocks.
     """
 
-    _used: tuple[int, frozenset[int]] = (
-        -1,
-        frozenset(),
-    )  # A window's start, and its blocks asked for so far.
+    # A window's start, and its blocks that were asked for so far.
+    _used: tuple[int, frozenset[int]] = -1, frozenset()
 
     def stripes(self, positions: np.ndarray) -> np.ndarray:
         stripes = np.empty(len(positions))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpt_mesh.data.batches import FIRST, PADDING, plain_ids
+from gpt_mesh.data.batches import Batch
 from gpt_mesh.data.cache import digest
 from gpt_mesh.data.formats.examples import ExampleFile
 from gpt_mesh.data.stream import Stream
@@ -16,6 +16,7 @@ class ExampleStream(Stream):
 
     def __init__(self, file: ExampleFile, n_ctx: int, packed: bool) -> None:
         super().__init__(file.name, [file])
+        self._file = file
         windows, rows, room = array.array("q"), array.array("q"), 0
         for count, window in enumerate(_windows(file, n_ctx)):
             if not packed or window[1] > room:
@@ -27,17 +28,17 @@ class ExampleStream(Stream):
         self._rows = np.append(rows, len(self._windows))  # The first window of each.
         self.tokens, self.checksum = len(rows) * n_ctx + 1, digest(file.checksum, packed)
 
-    def sequences(self, first: int, stop: int, n_ctx: int, n_vocab: int) -> np.ndarray:
-        sequences = np.full((stop - first, n_ctx + 1), PADDING, np.int32)
-        for row, sequence in enumerate(sequences, first):
-            windows, used = self._windows[self._rows[row] : self._rows[row + 1]].tolist(), 0
-            for start, length, context in windows:
-                window = sequence[used : (used := used + length)]
-                window[:] = self.files[0].read(start, start + length)
-                if context:
-                    window[:context] = ~plain_ids(window[:context])
-                    window[0] = ~(~window[0] | FIRST)
-        return sequences
+    def sequences(self, first: int, stop: int, n_ctx: int, n_vocab: int) -> Batch:
+        ids = np.zeros((stop - first, n_ctx + 1), np.int32)
+        counts, firsts = np.zeros((2, *ids.shape), bool)
+        for row in range(stop - first):
+            at = 0
+            for start, length, context in self._windows[slice(*self._rows[first + row :][:2])].tolist():
+                span = row, slice(at, at + length)
+                ids[span], counts[span] = self._file.read_counted(start, start + length)
+                counts[row, at : at + context], firsts[row, at] = False, True
+                at += length
+        return {"ids": ids, "weights": counts[:, 1:], "firsts": firsts[:, :-1]}
 
 
 def _windows(file: ExampleFile, n_ctx: int) -> Iterator[tuple[int, int, int]]:
@@ -50,7 +51,7 @@ def _windows(file: ExampleFile, n_ctx: int) -> Iterator[tuple[int, int, int]]:
         if need <= n_ctx:
             yield offset, need + 1, 0
             continue
-        targets, done = np.flatnonzero(file.read(offset, offset + need + 1) >= 0), 0
+        targets, done = np.flatnonzero(file.read_counted(offset, offset + need + 1)[1]), 0
         while done < len(targets):
             # A part ends with the example if it can, but gives its first target half a sequence of context.
             target = int(targets[done])

@@ -5,19 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from gpt_mesh.data.batches import Batch, check_id
 from gpt_mesh.data.cache import digest
 from gpt_mesh.data.formats.token_file import TokenFile
-from gpt_mesh.errors import InputError
-
-
-def check_id(where: str, id_: int, n_vocab: int) -> None:
-    if id_ >= n_vocab:
-        fix = "Raise n_vocab, or use data from the model's tokenizer."
-        raise InputError(f"{where}: holds the token id {id_}, but n_vocab is {n_vocab}. {fix}")
 
 
 class Stream:
-    """Ids with random access. One that is read but not counted in the loss is given as `~id`."""
+    """Ids with random access."""
 
     def __init__(self, name: str, token_files: Sequence[TokenFile]) -> None:
         self.name, self.files = name, [file for file in token_files if file.tokens]
@@ -30,12 +24,13 @@ class Stream:
         for file in self.files:
             check_id(file.name, file.max_id, n_vocab)
 
-    def sequences(self, first: int, stop: int, n_ctx: int, n_vocab: int) -> np.ndarray:
-        """Those from `first` up to `stop`, as [count, n_ctx + 1]. Padding fills one that passes the end."""
-        ids = self.read(first * n_ctx, min(self.tokens, stop * n_ctx + 1), n_vocab)
-        if missing := (1 - len(ids)) % n_ctx:
-            ids = np.pad(ids.astype(np.int32), (0, missing), constant_values=~0)
-        return sliding_window_view(ids, n_ctx + 1)[::n_ctx]
+    def sequences(self, first: int, stop: int, n_ctx: int, n_vocab: int) -> Batch:
+        """Those from `first` up to `stop`. They have `weights` only if some target does not count."""
+        ids, columns = self.read(first * n_ctx, min(self.tokens, stop * n_ctx + 1), n_vocab), {}
+        if missing := (1 - len(ids)) % n_ctx:  # Padding fills the last one.
+            columns["weights"] = (np.arange(len(ids) - 1 + missing) < len(ids) - 1).reshape(-1, n_ctx)
+            ids = np.pad(ids, (0, missing))
+        return {"ids": sliding_window_view(ids, n_ctx + 1)[::n_ctx], **columns}
 
     def read(self, start: int, stop: int, n_vocab: int) -> np.ndarray:
         parts, first = [], int(np.searchsorted(self._starts, start, "right")) - 1

@@ -1,8 +1,11 @@
 """Records from CSV and TSV files."""
 
 import csv
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import json
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpt_mesh.config import limits
@@ -12,7 +15,6 @@ from gpt_mesh.documents.reading import BrokenInput, Reading, Record, find_keys, 
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20
-_ROWS_JUDGED_TOGETHER = 1000
 
 
 class _Header(NamedTuple):
@@ -40,12 +42,12 @@ def read_csv(member: Member, reading: Reading, keys: Sequence[str]) -> Iterator[
             reading.tally.skip("lines above a table's header", f"{member.name}, line {number}")
     wanted = find_keys(names, keys).values()
     # Spaces after the header's delimiters are padding; otherwise they belong to the text.
-    rows = _rows(
-        itertools.chain(top[start + 1 :], lines), member.name, delimiter, f"{delimiter} " in top[start]
+    parse = functools.partial(
+        _rows, name=member.name, delimiter=delimiter, is_padded=f"{delimiter} " in top[start]
     )
-    number = start + 2
-    if delimiter == "\t" and '"' not in top[start]:
-        rows = _unquoted_tsv(rows, len(names), member.name, reading)
+    body, number = itertools.chain(top[start + 1 :], lines), start + 2
+    may_be_unquoted = delimiter == "\t" and '"' not in top[start]
+    rows = _tsv_rows(body, parse, len(names), member.name, reading) if may_be_unquoted else parse(body)
     for row in rows:
         where, number = f"{member.name}, line {number}", number + len(row.lines)
         values = dict(zip(names, row.cells, strict=False)) if _fits(row.cells, len(names)) else {}
@@ -87,25 +89,44 @@ def _rows(lines: Iterable[str], name: str, delimiter: str, is_padded: bool) -> I
         taken = []
 
 
-def _unquoted_tsv(rows: Iterator[_Row], width: int, name: str, reading: Reading) -> Iterator[_Row]:
-    """Reads quotation marks as text if the rows show that the file's writer quotes no cells.
+def _tsv_rows(
+    lines: Iterator[str],
+    parse: Callable[[Iterable[str]], Iterator[_Row]],
+    width: int,
+    name: str,
+    reading: Reading,
+) -> Iterator[_Row]:
+    """From the first quotation mark on, the file is read twice: first to see whether its writer quotes cells."""
+    for has_mark, some in itertools.groupby(lines, lambda line: '"' in line):
+        if not has_mark:
+            yield from parse(some)
+            continue
+        with tempfile.TemporaryFile("w+") as rest:
+            rest.writelines(f"{json.dumps(line)}\n" for line in itertools.chain([next(some)], lines))
+            rest.seek(0)
+            if is_unquoted := _is_unquoted(parse(map(json.loads, rest)), width):
+                reading.tally.convert("files from TSV without quoting", name)
+            rest.seek(0)
+            yield from map(_split, map(json.loads, rest)) if is_unquoted else parse(map(json.loads, rest))
 
-    The sign is a row that is broken or spans lines, though each of its lines is a whole row without quoting.
+
+def _is_unquoted(rows: Iterable[_Row], width: int) -> bool:
+    """The sign is a row that is broken or spans lines, though each of its lines is a whole row without quoting.
+
     A row that is whole only with quoting, or has doubled marks inside its quotes, proves the opposite.
     """
-    is_quoted = is_unquoted = False
-    while batch := list(itertools.islice(rows, _ROWS_JUDGED_TOGETHER)):
-        plain = [[_Row([line], line.rstrip("\r\n").split("\t")) for line in row.lines] for row in batch]
-        for row, split in zip(batch, plain, strict=True):
-            is_whole = _fits(row.cells, width)
-            is_plain = all(_fits(cells, width) and cells[0].strip() for _, cells in split if any(cells))
-            if is_whole and row.cells != split[0].cells and (not is_plain or '""' in "".join(row.lines)):
-                is_quoted = True
-            elif is_plain and ((len(split) > 1 and width > 1) if is_whole else any(split[0].cells)):
-                is_unquoted = True
-        yield from itertools.chain(*plain) if is_unquoted and not is_quoted else batch
-    if is_unquoted and not is_quoted:
-        reading.tally.convert("files from TSV without quoting", name)
+    has_sign = False
+    for row in rows:
+        split, is_whole = list(map(_split, row.lines)), _fits(row.cells, width)
+        is_plain = all(_fits(cells, width) and cells[0].strip() for _, cells in split if any(cells))
+        if is_whole and row.cells != split[0].cells and (not is_plain or '""' in "".join(row.lines)):
+            return False
+        has_sign |= is_plain and ((len(split) > 1 and width > 1) if is_whole else any(split[0].cells))
+    return has_sign
+
+
+def _split(line: str) -> _Row:
+    return _Row([line], line.rstrip("\r\n").split("\t"))
 
 
 def _fits(cells: list[str], width: int) -> bool:

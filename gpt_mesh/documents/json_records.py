@@ -15,9 +15,8 @@ from gpt_mesh.documents.reading import BrokenInput, Reading, Record, find_keys
 
 _DECODER = json.JSONDecoder(
     strict=False,
-    parse_int=lambda digits: (
-        int(digits) if len(digits) < 4000 else Decimal(digits)
-    ),  # `int` refuses long ones.
+    # `int` refuses long ones.
+    parse_int=lambda digits: int(digits) if len(digits) < 4000 else Decimal(digits),
 )
 # ijson's C parser would turn half of a surrogate pair into another character, without a word.
 _IJSON = ijson.get_backend("python")

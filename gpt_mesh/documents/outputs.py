@@ -4,7 +4,7 @@ import os
 import re
 
 from gpt_mesh import files
-from gpt_mesh.compile_cache import cache_root
+from gpt_mesh.host.compile_cache import cache_root
 
 _OF_A_RUN = re.compile(
     r"checkpoint-\d{8,}.*|metrics\.jsonl.*|run\.json.*|loss\.svg.*|events\.out\.tfevents\..*|wandb(_id)?|plugins"

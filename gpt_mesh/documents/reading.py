@@ -3,7 +3,7 @@
 import codecs
 import dataclasses
 import reprlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from gpt_mesh.config.run import DataSettings
@@ -39,7 +39,8 @@ class ReadOptions:
     skip_bad: bool = False
     # Each role, such as "prompt", with the column that holds it. The repr is part of a dataset's signature.
     columns: tuple[tuple[str, str], ...] = dataclasses.field(default=(), repr=False)
-    legacy_records: bool = dataclasses.field(default=False, repr=False)  # See legacy_records.py.
+    # Replaces `read_examples`, for a stored run that began with another.
+    examples_reader: Callable[..., Any] | None = dataclasses.field(default=None, repr=False)
 
     @classmethod
     def of(cls, data: DataSettings) -> "ReadOptions":

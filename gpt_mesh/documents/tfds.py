@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from gpt_mesh import runtime
 from gpt_mesh.documents.inputs import TFDS
 from gpt_mesh.documents.reading import Fragment, Reading, Record, find_keys, missing_key
 from gpt_mesh.errors import InputError, suggest
+from gpt_mesh.host import runtime
 
 
 def read_tfds(spec: str, reading: Reading) -> Iterator[Fragment]:

@@ -10,7 +10,7 @@ from gpt_mesh.console import ProgressBar
 from gpt_mesh.evaluation.scorer import Scorer
 from gpt_mesh.sampling.prompts import Prompts
 
-Pair = tuple[list[int], list[int]]
+IdPair = tuple[list[int], list[int]]
 
 
 class Scores(NamedTuple):
@@ -26,17 +26,17 @@ class Continuations:
     scorer: Scorer
     prompts: Prompts
 
-    def apart(self, context: str, continuation: str) -> Pair:
+    def apart(self, context: str, continuation: str) -> IdPair:
         return self.prompts.pair(context, continuation)
 
-    def together(self, context: str, continuation: str) -> Pair:
+    def together(self, context: str, continuation: str) -> IdPair:
         """lm-evaluation-harness's way: the whole is encoded, and cut after as many ids as the context has."""
         if not context.strip():
             return self.apart("", context + continuation)
         before = self.prompts.encode(context.rstrip())
         return before, self.prompts.encode(context + continuation)[len(before) :]
 
-    def score(self, pairs: Sequence[Pair]) -> Scores:
+    def score(self, pairs: Sequence[IdPair]) -> Scores:
         """Each token is scored once. A context loses its start where it does not fit."""
         most = self.scorer.model.context
         owners, windows, counts = [], [], []

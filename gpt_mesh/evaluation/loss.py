@@ -3,26 +3,23 @@
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpt_mesh.console import ProgressBar
-from gpt_mesh.data.batches import Batches
+from gpt_mesh.data.batches import Batch, Batches
 from gpt_mesh.errors import InputError
-from gpt_mesh.evaluation.objective import ObjectiveScorer
 from gpt_mesh.evaluation.request import Request
 from gpt_mesh.evaluation.scorer import Scorer
-from gpt_mesh.placement.model import document_starts
+from gpt_mesh.ops.random import key_of
 from gpt_mesh.tokenizer import Tokenizer
 
-# n_ctx + 1 ids, whether each but the first is scored, and whether they are a pair or a conversation.
-Window = tuple[np.ndarray, np.ndarray, bool]
+_Window = dict[str, np.ndarray]  # One row of a batch.
 
 
-class Source(NamedTuple):
+class HeldOutRows(NamedTuple):
     name: str
     weight: float  # Against those of the other sources.
     sequences: int
@@ -30,107 +27,72 @@ class Source(NamedTuple):
     batches: Batches
 
 
-class _Sums(NamedTuple):
-    loss: float
-    tokens: int
-    bytes: int = 0
-
-
-# Scores a group of windows. It is given their ids, targets and firsts, and the number of windows before them.
-_Score = Callable[[np.ndarray, np.ndarray, np.ndarray, int], _Sums]
-
-
 def held_out_loss(
-    scorer: Scorer,
-    sources: Sequence[Source],
-    request: Request,
-    tokenizer: Tokenizer | None,
-    eos_id: int | None,
+    scorer: Scorer, sources: Sequence[HeldOutRows], request: Request, tokenizer: Tokenizer | None, seed: int
 ) -> dict[str, Any]:
-    byte_lengths = _byte_lengths(tokenizer) if tokenizer else np.empty(0, int)
-
-    def score(ids: np.ndarray, counted: np.ndarray, firsts: np.ndarray, _: int) -> _Sums:
-        used = np.flatnonzero(counted.any(0))[-1] + 1  # A short text does not pay for a long context.
-        ids, counted = ids[:, : used + 1], counted[:, :used]
-        losses, targets = scorer.score(ids, eos_id, firsts[:, :used])[0][counted], ids[:, 1:][counted]
-        size = byte_lengths[targets[targets < len(byte_lengths)]].sum()
-        return _Sums(float(losses.sum(dtype=np.float64)), len(targets), int(size))
-
-    return _evaluate(score, sources, request, _windows(request, scorer.model.settings.n_ctx))
-
-
-def objective_loss(
-    scorer: ObjectiveScorer, sources: Sequence[Source], request: Request, eos_id: int | None
-) -> dict[str, Any]:
-    """The masked loss or the entmax loss, as in training. Neither gives the probability of a text."""
-    settings = scorer.model.settings
-
-    def score(ids: np.ndarray, counted: np.ndarray, firsts: np.ndarray, before: int) -> _Sums:
-        losses, scored = scorer.losses(ids, counted, document_starts(ids[:, :-1], eos_id, firsts), before)
-        return _Sums(float(losses[scored].sum(dtype=np.float64)), int(scored.sum()))
-
-    loss = "the entmax loss" if settings.entmax_loss else "cross-entropy"
-    tokens = "masked" if settings.mlm_training else "next"
-    protocol = f"{loss} of the {tokens} tokens, in {_windows(request, settings.n_ctx)}"
-    return _evaluate(score, sources, request, protocol) | (
-        {"perplexity": None} if settings.entmax_loss else {}
-    )
-
-
-def _evaluate(score: _Score, sources: Sequence[Source], request: Request, protocol: str) -> dict[str, Any]:
     """The weighted mean of the sources' losses. Each travels as a sum, so any batch size gives the same figure."""
-    sums, windows = _score_each(score, sources, request)
-    scored = [(source, sums[source.name]) for source in sources if sums[source.name].tokens]
-    if not scored:
-        problem = "no token was masked. Give more data" if windows else "the data holds no sequence"
+    objective, settings = scorer.objective, scorer.model.settings
+    gives_bits = objective.has_perplexity and settings.is_causal
+    byte_lengths = _byte_lengths(tokenizer) if tokenizer and gives_bits else np.empty(0, int)
+    byte_lengths = np.pad(byte_lengths, (0, max(0, settings.vocab_size - len(byte_lengths))))
+
+    def score(batch: Batch, before: int) -> np.ndarray:
+        """The tokens that count and their weights; then weighted sums of their bytes, their loss and its metrics."""
+        columns, values = scorer.losses(batch, key_of(seed, "evaluation"), before)
+        counts = columns["weights"] > 0
+        weights = columns["weights"][counts].astype(np.float64)
+        sums = [(weights * x[counts]).sum() for x in (byte_lengths[columns["targets"]], *values)]
+        return np.array([len(weights), weights.sum(), *sums])
+
+    sums = _score_each(score, sources, request)
+    if not (scored := [source for source in sources if source.name in sums and sums[source.name][0]]):
+        problem = "no token was masked. Give more data" if sums else "the data holds no token that counts"
         raise InputError(f"There is nothing to evaluate: {problem}.")
-    total = sum(source.weight for source, _ in scored)
-    loss = sum(source.weight / total * (own.loss / own.tokens) for source, own in scored)
-    size = sum(source.weight / total * (own.bytes / own.tokens) for source, own in scored)
+    means = {source.name: sums[source.name][2:] / sums[source.name][1] for source in scored}
+    size, loss, *metrics = np.average(list(means.values()), 0, [source.weight for source in scored]).tolist()
+    windows = f"disjoint windows of {settings.n_ctx} tokens"
+    if request.stride not in (None, settings.n_ctx):
+        windows = (
+            f"windows of {settings.n_ctx} tokens that slide by {request.stride}; each token is scored once"
+        )
     result = {
         "task": "loss",
-        **loss_fields(loss, sum(own.tokens for _, own in scored)),
+        **loss_fields(loss, sum(own[0] for own in sums.values())),
+        **({} if objective.has_perplexity else {"perplexity": None}),
         "bits_per_byte": loss / math.log(2) / size if size else None,
-        "protocol": protocol,
+        **dict(zip(objective.declared.metrics, metrics, strict=True)),
+        "protocol": objective.protocol.format(windows),
     }
     if len(sources) > 1:
         result["protocol"] += "; each source by its weight"
-        result["sources"] = {source.name: own.loss / own.tokens for source, own in scored}
+        result["sources"] = {name: float(own[1]) for name, own in means.items()}
     return result
 
 
-def _score_each(score: _Score, sources: Sequence[Source], request: Request) -> tuple[dict[str, _Sums], int]:
-    """Each source's sums, and the windows in all. `steps` and `limit` are shared out by weight.
+def _score_each(
+    score: Callable[[Batch, int], np.ndarray], sources: Sequence[HeldOutRows], request: Request
+) -> dict[str, np.ndarray]:
+    """The sums of each source that has a window. `steps` and `limit` are shared out by weight.
 
     The sources that would run out go first, so that the others take over what they leave.
     """
-    sums, rows_done, windows_done = {}, 0, 0
-    waiting = sorted(sources, key=lambda source: source.sequences / source.weight)
+    sums: dict[str, np.ndarray] = {}
+    waiting, rows_done, windows_done = sorted(sources, key=lambda one: one.sequences / one.weight), 0, 0
     with ProgressBar("Scoring", None, unit=" tokens") as progress:
         for index, source in enumerate(waiting):
-            share = source.weight / sum(later.weight for later in waiting[index:])
+            share, windows = source.weight / sum(later.weight for later in waiting[index:]), 0
             rows = request.steps and max(1, round((request.steps * source.batch_size - rows_done) * share))
             limit = request.limit and max(1, round((request.limit - windows_done) * share))
-            own, windows = _Sums(0.0, 0), 0
-            for group in _groups(source, rows, limit, request.stride):
-                ids, counted, is_example = map(np.stack, zip(*group, strict=True))
-                firsts = is_example[:, None] & (np.arange(counted.shape[1]) == 0)
-                new = score(ids, counted, firsts, windows)
-                own, windows = _Sums(*map(operator.add, own, new)), windows + len(group)
-                progress.reach(progress.n + new.tokens, f"loss {own.loss / max(1, own.tokens):.4f}")
-            sums[source.name], windows_done = own, windows_done + windows
-            rows_done += min(rows or 0, source.sequences)
-    return sums, windows_done
+            for batch in _batches(source, rows, limit, request.stride):
+                new, windows = score(batch, windows), windows + len(batch["ids"])
+                own = sums[source.name] = sums.get(source.name, 0) + new
+                progress.reach(progress.n + int(new[0]), f"loss {own[3] / (own[1] or 1):.4f}")
+            windows_done, rows_done = windows_done + windows, rows_done + min(rows or 0, source.sequences)
+    return sums
 
 
 def loss_fields(loss: float, tokens: int) -> dict[str, Any]:
     return {"loss": float(loss), "perplexity": math.exp(min(loss, 700)), "tokens": int(tokens)}
-
-
-def _windows(request: Request, n_ctx: int) -> str:
-    if request.stride in (None, n_ctx):
-        return f"disjoint windows of {n_ctx} tokens"
-    return f"windows of {n_ctx} tokens that slide by {request.stride}; each token is scored once"
 
 
 @functools.lru_cache(maxsize=1)
@@ -138,43 +100,45 @@ def _byte_lengths(tokenizer: Tokenizer) -> np.ndarray:
     return tokenizer.byte_lengths()
 
 
-def _groups(
-    source: Source, rows: int | None, limit: int | None, stride: int | None
-) -> Iterator[list[Window]]:
-    """The windows that have something to score, a batch's worth at a time."""
-    every: Iterator[Window] = (
-        (ids, batch.weights[row] > 0, batch.firsts is not None and batch.firsts[row, 0])
+def _batches(source: HeldOutRows, rows: int | None, limit: int | None, stride: int | None) -> Iterator[Batch]:
+    """Of the windows that have something to score."""
+    every = (
+        _window(ids, batch["weights"][row]) | {name: x[row] for name, x in batch.items()}
         for batch in source.batches
-        for row, ids in enumerate(batch.ids)
+        for row, ids in enumerate(batch["ids"])
     )
     chosen = _slid(itertools.islice(every, rows), stride) if stride else itertools.islice(every, rows)
-    windows = itertools.islice((window for window in chosen if window[1].any()), limit)
+    windows = itertools.islice((window for window in chosen if window["weights"].any()), limit)
     while group := list(itertools.islice(windows, source.batch_size)):
-        yield group
+        yield {name: np.stack([window[name] for window in group]) for name in group[0]}
 
 
-def _slid(rows: Iterable[Window], stride: int) -> Iterator[Window]:
+def _slid(rows: Iterable[_Window], stride: int) -> Iterator[_Window]:
     """Rows that follow one another in a text, cut again so that each token has more context."""
-    ids, counted = np.empty(0, np.int32), np.empty(0, bool)
+    ids, weights, n_ctx = np.empty(0, np.int32), np.empty(0, np.float32), 0
     last = None  # The id that the next row starts with if it is of the same text.
-    for row, weights, is_example in rows:
-        n_ctx = len(weights)
-        if is_example:  # It has all of its context already.
-            yield row, weights, True
+
+    def rest() -> Iterator[_Window]:
+        if weights.any():
+            yield _window(np.pad(ids, (0, n_ctx + 1 - len(ids))), np.pad(weights, (0, n_ctx - len(weights))))
+
+    for row in rows:
+        n_ctx = len(row["weights"])
+        if row["firsts"][0]:  # An example has all of its context already.
+            yield row
             continue
-        if row[0] != last:
-            yield from _rest(ids, counted, n_ctx)
-            ids, counted = row[:1], counted[:0]
-        ids, counted = np.append(ids, row[1:]), np.append(counted, weights)
-        last = row[-1] if weights[-1] else None
-        while len(counted) >= n_ctx:
-            yield ids[: n_ctx + 1], counted[:n_ctx].copy(), False
-            counted[:n_ctx] = False
-            ids, counted = ids[stride:], counted[stride:]
-    if len(ids):
-        yield from _rest(ids, counted, n_ctx)
+        if row["ids"][0] != last:
+            yield from rest()
+            ids, weights = row["ids"][:1], weights[:0]
+        ids, weights = np.append(ids, row["ids"][1:]), np.append(weights, row["weights"])
+        last = row["ids"][-1] if row["weights"][-1] else None
+        while len(weights) >= n_ctx:
+            yield _window(ids[: n_ctx + 1], weights[:n_ctx].copy())
+            weights[:n_ctx] = 0
+            ids, weights = ids[stride:], weights[stride:]
+    yield from rest()
 
 
-def _rest(ids: np.ndarray, counted: np.ndarray, n_ctx: int) -> Iterator[Window]:
-    if counted.any():
-        yield np.pad(ids, (0, n_ctx + 1 - len(ids))), np.pad(counted, (0, n_ctx - len(counted))), False
+def _window(ids: np.ndarray, weights: np.ndarray) -> _Window:
+    """Of plain text."""
+    return {"ids": ids, "weights": weights, "firsts": np.zeros(len(weights), bool)}

@@ -11,7 +11,8 @@ import numpy as np
 
 from gpt_mesh import ops
 from gpt_mesh.checkpoint import adapters
-from gpt_mesh.checkpoint.source import Source
+from gpt_mesh.checkpoint.source import Source, whole_region
+from gpt_mesh.checkpoint.vocabulary import Grown
 from gpt_mesh.config import ModelSettings
 from gpt_mesh.config.layout import Layout
 from gpt_mesh.config.model import LayerType
@@ -49,7 +50,7 @@ def rounding_cost(
     This is the KL divergence from the float32 predictions over their entropy: the expected growth on text that the
     model predicts well. It varies far less than the loss of the one true token.
     """
-    source, ids = adapters.for_tuning(source, ops.Tuning()), _ids(settings, tokenizer)
+    source, ids = adapters.for_tuning(Grown.of(source), ops.Tuning()), _ids(settings, tokenizer)
     # A corner of every tensor tells one model from another without reading all of it.
     corners = [
         np.asarray(source.read(name, p.shape, tuple(slice(0, min(4, size)) for size in p.shape))).tobytes()
@@ -100,12 +101,11 @@ class _Part:
     ) -> None:
         self._ids, self._graph = ids, ops.Graph()
         graph, dims = self._graph, Dimensions(self._graph, settings)
-        row = [mtf.Dimension("batch", 1), mtf.Dimension("sequence", ids.shape[1])]
-        tokens = Tokens(graph.input("ids", row, tf.int32), graph.input("positions", row, tf.int32))
+        tokens = Tokens.of(graph, *ids.shape)
         self._outputs = [
             function(
                 Scope(graph, settings, dims, tokens, dtype),
-                graph.input(str(i), [*row, dims.embd], tf.float32),
+                graph.input(str(i), [*tokens.ids.shape.dims, dims.embd], tf.float32),
             )
             for i, dtype in enumerate(dtypes)
         ]
@@ -115,9 +115,7 @@ class _Part:
         """Takes and gives one tensor for each type."""
         weights = {
             name: tf.constant(
-                source.read(
-                    name.replace("layer_0/", f"layer_{layer}/"), p.shape, tuple(slice(0, n) for n in p.shape)
-                )
+                source.read(name.replace("layer_0/", f"layer_{layer}/"), p.shape, whole_region(p.shape))
             )
             for name, p in self._graph.parameters.items()
         }

@@ -1,5 +1,6 @@
 """The forward pass on any mesh, for any number of sequences of any length up to the context."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,15 +10,20 @@ import numpy as np
 
 from gpt_mesh import ops
 from gpt_mesh.config import Config
+from gpt_mesh.data import Batch
 from gpt_mesh.errors import InputError
+from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import JitMode
 from gpt_mesh.mesh.programs import Program, Programs
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.model import Tokens, gpt
+from gpt_mesh.objectives import objective_of
+from gpt_mesh.objectives.objective import targets_of
 from gpt_mesh.ops.slicewise import Slicewise
 from gpt_mesh.placement import PlacedModel, packing
 from gpt_mesh.placement.boundaries import Boundaries
+from gpt_mesh.placement.weights import DeviceWeights
 
 _SPARE_TOKENS = 1024
 _CPU_TOKENS = 1024  # A CPU is no faster with more at once.
@@ -28,30 +34,40 @@ class Scorer:
 
     def __init__(self, model: PlacedModel, tokens_at_once: int, boundaries: Boundaries) -> None:
         self.model, self._tokens_at_once, self._boundaries = model, tokens_at_once, boundaries
-        self._programs = Programs()
+        self.objective, self._programs = objective_of(model.settings), Programs()
         self._shapes: set[tuple] = set()  # The rows, length and feeds of the calls that `_run` has made.
 
-    def score(
-        self, ids: np.ndarray, eos_id: int | None = None, firsts: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """For each id after the first, its cross-entropy and whether it was the likeliest.
-
-        With `eos_id`, attention does not cross documents, except in the rows that `firsts` marks as examples.
-        """
-        columns = replace(self._boundaries, eos_id=eos_id).columns_if_any(ids[:, :-1], firsts)
-        losses, correct = self._run({"ids": ids[:, :-1], "targets": ids[:, 1:], **columns})
-        return losses, correct > 0
+    def losses(self, batch: Batch, key: int, first: int) -> tuple[Batch, list[np.ndarray]]:
+        """The objective's prepared columns, and each token's loss and metrics. The rows are numbered from `first`."""
+        (count, n_ctx), columns = batch["weights"].shape, dict(batch)
+        sizes = n_ctx + 1 - np.argmax(batch["weights"][:, ::-1] > 0, 1)  # The ids up to the last that counts.
+        columns |= self._bounds(batch["ids"][:, :-1], sizes, columns.pop("firsts"))
+        columns["sequence_ids"] = np.arange(first, first + count, dtype=np.int32)
+        with tf.device(self.model.host), jit.targeting(JitMode.OFF):
+            prepared = self.objective.prepare(columns, tf.constant(key))
+        # A short text does not pay for a long context. A masked model also reads its last id, and perhaps CLS.
+        length = sizes.max() + (-1 if self.model.settings.is_causal else 1)
+        span = np.s_[:] if self.objective.needs_whole_rows else np.s_[:, :length]
+        columns = {name: np.asarray(x)[span] for name, x in prepared.items() if name != "sequence_ids"}
+        return columns, self._run("losses", columns)
 
     def logits(self, ids: np.ndarray) -> np.ndarray:
-        (logits,) = self._run({"ids": ids, **self._boundaries.columns_if_any(ids)})
-        return logits[..., : self.model.settings.vocab_size]
+        return self._run("logits", self._whole_rows(ids))[0][..., : self.model.settings.vocab_size]
+
+    def logits_at(self, ids: np.ndarray, sizes: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """[rows, n_vocab], at one position of each row. A row holds `sizes` ids, and then padding."""
+        feeds = {"ids": ids, "scored": positions[:, None], **self._bounds(ids, sizes)}
+        return self._run("logits", feeds)[0][:, 0, : self.model.settings.vocab_size]
+
+    def hidden_states(self, ids: np.ndarray) -> np.ndarray:
+        return np.stack(self._run("hidden_states", self._whole_rows(ids)))
 
     def score_ends(
         self, texts: Sequence[Sequence[int]], counts: Sequence[int]
     ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """As `score`, for the last `counts` ids of texts of any lengths. Yields in any order, each with its index.
+        """For the last `counts` ids of each text: its index, their cross-entropies, and whether each was the likeliest.
 
-        Short texts share a row, and only the scored positions get logits.
+        The texts come in any order. Short texts share a row, and only the scored positions get logits.
         """
         model, layout = self.model, self.model.mesh.layout
         bounded, by_width = [packing.Text(text, self._boundaries) for text in texts], defaultdict(list)
@@ -88,58 +104,90 @@ class Scorer:
                 targets[index, span] = texts[text].ids[-counts[text] :]
                 found.append((text, index, span))
         feeds = packing.feeds_of(rows, texts, (len(rows), width)) | {"scored": scored, "targets": targets}
-        losses, correct = self._call(feeds, each)
+        losses, correct = self._call("scores", feeds, each)
         return ((text, losses[index, span], correct[index, span] > 0) for text, index, span in found)
 
-    def _run(self, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+    def _whole_rows(self, ids: np.ndarray) -> Batch:
+        return {"ids": ids.astype(np.int32), **self._bounds(ids, np.full(len(ids), ids.shape[1]))}
+
+    def _bounds(self, ids: np.ndarray, sizes: np.ndarray, firsts: np.ndarray | None = None) -> Batch:
+        """The `starts` and `origins` of rows that hold `sizes` ids, and then padding."""
+        settings, boundaries = self.model.settings, self._boundaries
+        if settings.is_causal:
+            return boundaries.columns_if_any(ids, firsts)
+        starts = boundaries.columns(ids)["starts"]
+        # As in training, a CLS token belongs to the document that follows it.
+        starts[(starts == 1) & (ids[:, :1] == settings.mlm_cls_token_id)] = 0
+        # Padding is a document of its own, so that attention which sees both ways does not see it.
+        starts = np.where(np.arange(ids.shape[1]) < sizes[:, None], starts, sizes[:, None]).astype(np.int32)
+        return {"starts": starts, **({"origins": starts} if boundaries.restart_positions else {})}
+
+    def _run(self, wanted: str, feeds: Batch) -> list[np.ndarray]:
+        """Pads the rows to a length that is worth a program, and takes as many at once as fit."""
         model, (count, length) = self.model, feeds["ids"].shape
         padded, parts = model.padded_length(length), model.mesh.layout.parts("batch")
-        feeds = {
-            name: np.pad(x.astype(np.int32), ((0, 0), (0, padded - length))) for name, x in feeds.items()
+        feeds = feeds | {
+            name: np.pad(x, ((0, 0), (0, padded - length)), constant_values=length * (name == "starts"))
+            for name, x in feeds.items()
+            if x.ndim == 2 and name != "scored"
         }
-        needed = model.mesh.layout.share(count)
+        needed, key = model.mesh.layout.share(count), (padded, wanted, *feeds)
         # Padding a few rows is cheaper than tracing another program.
         most = max(2 * needed, _SPARE_TOKENS // padded)
-        traced = [key[0] for key in self._shapes if key[1:] == (padded, *feeds) and needed <= key[0] <= most]
+        traced = [shape[0] for shape in self._shapes if shape[1:] == key and needed <= shape[0] <= most]
         rows = min(traced) if traced else max(1, min(needed, self._tokens_at_once // padded))
-        self._shapes.add((rows, padded, *feeds))
+        self._shapes.add((rows, *key))
         results = [
-            [x[:, :length] for x in self._call({name: x[start:] for name, x in feeds.items()}, rows)]
+            self._call(wanted, {name: x[start:] for name, x in feeds.items()}, rows)
             for start in range(0, count, rows * parts)
         ]
-        return [np.concatenate(pieces)[:count] for pieces in zip(*results, strict=True)]
+        return [
+            np.concatenate([x[:, :length] for x in pieces])[:count] for pieces in zip(*results, strict=True)
+        ]
 
-    def _call(self, feeds: dict[str, np.ndarray], rows: int) -> list[np.ndarray]:
+    def _call(self, wanted: str, feeds: Batch, rows: int) -> list[np.ndarray]:
         """Runs the first of the feeds' rows, `rows` on each device."""
-        inputs, lengths = self.model.shard_batch(feeds, rows), {name: x.shape[1] for name, x in feeds.items()}
-        outputs = self._programs.run(tuple(feeds), inputs, lambda: self._program(rows, lengths))
+        inputs = self.model.shard_batch(feeds, rows)
+        outputs = self._programs.run((wanted, *feeds), inputs, lambda: self._program(wanted, inputs[0]))
         return [x.numpy() for x in outputs[0]]
 
-    def _program(self, rows: int, lengths: dict[str, int]) -> Program:
-        model, graph, is_packed = self.model, self.model.graph(), "scored" in lengths
-        batch, fed = mtf.Dimension("batch", rows * model.mesh.layout.parts("batch")), {}
-        for name, length in (lengths | {"positions": lengths["ids"]}).items():
-            along = mtf.Dimension(
-                "scored" if is_packed and name in ("scored", "targets") else "sequence", length
-            )
-            fed[name] = graph.input(name, [batch, along], tf.int32, whole=["sequence"])
+    def _program(self, wanted: str, example: Batch) -> Program:
+        """With the feed `scored`, the head sees only those positions of each row."""
+        model, graph, (rows, length) = self.model, self.model.graph(), example["ids"].shape
+        streams: dict[range, mtf.Tensor] = {}
         with model.mesh.targeted():
-            tokens = Tokens(fed["ids"], fed["positions"], fed.get("starts"), fed.get("origins"))
-            head, _ = gpt(graph, model.settings, tokens, model.dtype)
-            if is_packed:
-                head = replace(head, hidden=_at(head.hidden, fed["scored"]))
-            outputs = ops.score(head, fed["targets"]) if "targets" in fed else [ops.logits(head)]
+            tokens = Tokens.of(graph, rows * model.mesh.layout.parts("batch"), length, example)
+            head, _ = gpt(graph, model.settings, tokens, model.dtype, streams=streams)
+            if "scored" in example:
+                dims = [tokens.ids.shape[0], mtf.Dimension("scored", example["scored"].shape[1])]
+                head = replace(head, hidden=_at(head.hidden, graph.input("scored", dims, tf.int32)))
+            outputs = {
+                "losses": lambda: self.objective.losses(graph, head),
+                "scores": lambda: ops.score(head, targets_of(graph, head)),
+                "logits": lambda: [ops.logits(head)],
+                "hidden_states": lambda: [*streams.values(), head.hidden],  # With that, a loop runs whole.
+            }[wanted]()
 
         def run(device: Device, slices: Mapping[str, Any], feeds: dict[str, tf.Tensor]) -> list[tf.Tensor]:
-            positions = ops.positions_of(feeds["ids"])
-            results = graph.lower(
-                device, feeds | {"positions": positions}, model.reader(device, slices), outputs
-            )
-            for along, dim in enumerate(outputs[0].shape):
-                results = [device.gather(x, device.layout.axes_of(dim.name), along) for x in results]
-            return [tf.cast(x, tf.float32) for x in results]
+            feeds = feeds | {"positions": ops.positions_of(feeds["ids"])}
+            results = graph.lower(device, feeds, DeviceWeights(device, model.storage, slices), outputs)
+            results = [_gathered(device, x, output) for x, output in zip(results, outputs, strict=True)]
+            if wanted != "hidden_states":
+                return results
+            layers = (tf.unstack(x) if x.shape.rank > 3 else [x] for x in results[:-1])
+            by_layer = dict(zip(itertools.chain(*streams), itertools.chain(*layers), strict=True))
+            return [by_layer[index] for index in sorted(by_layer)]
 
-        return model.mesh.program(run, model.weights, model.layout_for(lengths["ids"]))
+        return model.mesh.program(run, model.weights, model.layout_for(length))
+
+
+def _gathered(device: Device, x: tf.Tensor, output: mtf.Tensor) -> tf.Tensor:
+    """All of a tensor, in float32. One from inside a loop over layers is a stack."""
+    for along, name in enumerate(
+        ["layers"] * (x.shape.rank - output.shape.ndims) + output.shape.dimension_names
+    ):
+        x = device.gather(x, device.layout.axes_of(name), along)
+    return tf.cast(x, tf.float32)
 
 
 def _at(hidden: mtf.Tensor, positions: mtf.Tensor) -> mtf.Tensor:

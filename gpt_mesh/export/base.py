@@ -16,7 +16,6 @@ from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
 from gpt_mesh.export.weights import Exported, reader_of
 from gpt_mesh.model import parameters_of
-from gpt_mesh.model.adapters import token_ids_of
 
 _WHOLE = "--format hf exports the whole model"
 _ROWS_AT_ONCE = 4096
@@ -30,7 +29,7 @@ class Base(NamedTuple):
 
 def base_of(model: Exported) -> Base:
     """Raises `InputError` unless the adapters and these rows, on that base, make this very model."""
-    trained = set(token_ids_of(model.tuning))
+    trained = set(model.tuning.token_ids)
     if not model.origins:
         _say(model, f"The adapters belong to weights drawn from a seed, which transformers lacks; {_WHOLE}.")
         return Base(None, sorted(trained))

@@ -7,6 +7,7 @@ from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
 from gpt_mesh.export import hugging_face, output, peft, saved_model
 from gpt_mesh.export.weights import Exported
+from gpt_mesh.objectives import objective_of
 
 
 def write(model: Exported, folder: str, format: str, dtype: str | None) -> None:
@@ -23,7 +24,7 @@ def write(model: Exported, folder: str, format: str, dtype: str | None) -> None:
     else:
         writer = hugging_face if format == "hf" else saved_model
         model.reading(lambda model: writer.write(model.merged(), folder))
-    if model.settings.entmax_loss and model.settings.is_causal and model.writes:
+    if (options := objective_of(model.settings).sampling) and model.settings.is_causal and model.writes:
         note(
-            "The model was trained with entmax_loss. The export has its logits, but samples from their softmax."
+            f"This model samples with {', '.join(options)}. The export has its logits, but samples their softmax."
         )

@@ -10,7 +10,7 @@ from gpt_mesh import files
 from gpt_mesh.checkpoint import adapters, peft
 from gpt_mesh.checkpoint.hugging_face import config as hugging_face_config
 from gpt_mesh.checkpoint.hugging_face import safetensors
-from gpt_mesh.checkpoint.hugging_face.names import Place, places_of
+from gpt_mesh.checkpoint.hugging_face.names import TensorName, places_of
 from gpt_mesh.config import Config
 from gpt_mesh.config.tuning import TOKEN_ROWS
 from gpt_mesh.errors import InputError
@@ -26,7 +26,7 @@ def write(model: Exported, folder: str) -> None:
     stored = hugging_face_config.config_of(model.settings)
     places = places_of(stored["model_type"], Config(hugging_face_config.settings_of(stored)).model)
     shapes = {name: parameter.shape for name, parameter in parameters_of(model.settings).items()}
-    by_tensor: dict[str, dict[str, Place]] = defaultdict(dict)
+    by_tensor: dict[str, dict[str, TensorName]] = defaultdict(dict)
     for name, place in places.items():
         if name in shapes and adapters.adapter_of(name, model.tuning):
             by_tensor[place.tensor][name] = place
@@ -66,7 +66,7 @@ def write(model: Exported, folder: str) -> None:
 
 
 def _joined(
-    model: Exported, parts: dict[str, Place], shapes: dict[str, tuple[int, ...]]
+    model: Exported, parts: dict[str, TensorName], shapes: dict[str, tuple[int, ...]]
 ) -> tuple[np.ndarray, np.ndarray]:
     """peft's A and B for one of transformers' tensors. If that holds several projections, their ranks add up."""
     rank, (name, place) = model.tuning.rank, next(iter(parts.items()))
@@ -82,7 +82,7 @@ def _joined(
     return np.concatenate(a), b
 
 
-def _token_rows(model: Exported, places: dict[str, Place], ids: list[int]) -> dict[str, np.ndarray]:
+def _token_rows(model: Exported, places: dict[str, TensorName], ids: list[int]) -> dict[str, np.ndarray]:
     """By module, the rows that peft puts in place of the base's."""
     shape, plain = (model.settings.vocab_size, model.settings.n_embd), model.merged()
     return {

@@ -15,9 +15,10 @@ from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.collectives import XlaCollectives
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.programs import Devices, Mesh
-from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.mesh.shim import tf
 from gpt_mesh.model import Tokens, gpt, parameters_of
 from gpt_mesh.placement import PlacedModel, Storage
+from gpt_mesh.placement.weights import DeviceWeights
 from gpt_mesh.sampling.choose import Numbers, first_key_of
 from gpt_mesh.sampling.decoder import STEPS_PER_CALL, Decoder
 from gpt_mesh.sampling.options import SamplingOptions
@@ -201,15 +202,13 @@ class _Served:
 
     def _forward(self, size: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         model, graph, device = self._model, self._model.graph(), _device()
-        dims = [mtf.Dimension("batch", 1), mtf.Dimension("sequence", ids.shape[1])]
         feeds = {"ids": ids, "positions": tf.range(ids.shape[1])[None], **self._columns(ids)}
-        if (
-            not model.settings.is_causal
-        ):  # The padding after `size` ids is another document, which it does not see.
+        if not model.settings.is_causal:  # Padding is another document, which it does not see.
             feeds["starts"] = tf.where(feeds["positions"] < size, feeds.get("starts", 0), size)
-        tokens = Tokens(**{name: graph.input(name, dims, tf.int32) for name in feeds})
-        head, _ = gpt(graph, model.settings, tokens, model.dtype)
-        return graph.lower(device, feeds, model.reader(device, self.weights), [ops.logits(head)])[0]
+        head, _ = gpt(graph, model.settings, Tokens.of(graph, 1, ids.shape[1], feeds), model.dtype)
+        return graph.lower(
+            device, feeds, DeviceWeights(device, model.storage, self.weights), [ops.logits(head)]
+        )[0]
 
 
 def _device() -> Device:

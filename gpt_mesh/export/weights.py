@@ -7,19 +7,20 @@ import numpy as np
 
 from gpt_mesh import ops
 from gpt_mesh.checkpoint import adapters
-from gpt_mesh.checkpoint.source import Source
+from gpt_mesh.checkpoint.source import Source, whole_region
+from gpt_mesh.checkpoint.vocabulary import Grown
 from gpt_mesh.config import ModelSettings
 from gpt_mesh.placement.boundaries import Boundaries
 from gpt_mesh.tokenizer import Tokenizer
 
 # (a parameter's name, its shape) -> its whole value
-Read = Callable[[str, tuple[int, ...]], np.ndarray]
+ReadWhole = Callable[[str, tuple[int, ...]], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Exported:
     settings: ModelSettings
-    read: Read
+    read: ReadWhole
     tokenizer: Tokenizer | None
     dtype: str  # The safetensors type that loses nothing.
     writes: bool  # With several processes all read, since that is a collective, and the first one writes.
@@ -32,7 +33,7 @@ class Exported:
     def reading(self, use: Callable[["Exported"], None]) -> None:
         """Like `Source.reading`: all weights come from one checkpoint, even while its run prunes."""
         if self.source:
-            self.source.reading(lambda current: use(replace(self, read=reader_of(current))))
+            self.source.reading(lambda current: use(replace(self, read=reader_of(Grown.of(current)))))
         else:
             use(self)
 
@@ -40,7 +41,7 @@ class Exported:
         """The plain model that computes the same."""
 
         def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
-            whole = tuple(slice(0, size) for size in shape)
+            whole = whole_region(shape)
             return adapters.merged(
                 lambda name, shape, _: self.read(name, shape), self.tuning, name, shape, whole
             )
@@ -48,5 +49,5 @@ class Exported:
         return replace(self, read=read, tuning=ops.Tuning())
 
 
-def reader_of(source: Source) -> Read:
-    return lambda name, shape: np.asarray(source.read(name, shape, tuple(slice(0, size) for size in shape)))
+def reader_of(source: Source) -> ReadWhole:
+    return lambda name, shape: np.asarray(source.read(name, shape, whole_region(shape)))

@@ -4,8 +4,8 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from gpt_mesh import compile_cache
 from gpt_mesh.errors import RunError, reason_of
+from gpt_mesh.host import compile_cache
 
 HOST_IS_GONE = (
     "Another host stopped answering. Saved checkpoints are intact: start all hosts again to resume."

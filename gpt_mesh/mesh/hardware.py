@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpt_mesh import accelerators, runtime
 from gpt_mesh.config import MeshSettings
 from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
+from gpt_mesh.host import accelerators, runtime
 from gpt_mesh.mesh import cluster, listening
 from gpt_mesh.mesh.jit import Gpu, JitMode
 from gpt_mesh.mesh.programs import Devices

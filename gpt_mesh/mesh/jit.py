@@ -17,7 +17,7 @@ class JitMode(enum.Enum):
 
     KERNELS = "cpu"  # Only `fused` functions: XLA's CPU matmuls are several times slower than oneDNN's.
     WHOLE = "xla"  # All, with XLA's own collectives: whatever PJRT launches.
-    OFF = "plug-in"  # Nothing, since a plug-in device need not have XLA.
+    OFF = "pluggable"  # Nothing, since a pluggable device need not have XLA.
 
 
 @dataclass(frozen=True)
@@ -105,14 +105,7 @@ def after(tensors: Sequence[tf.Tensor]) -> tf.Operation:
 
 
 def barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """An optimization barrier: the same values, across which XLA can neither move nor merge computations."""
-    if current_mode() is JitMode.WHOLE:
-        return xla_ops.xla_optimization_barrier(list(tensors))
-    return list(tensors)
-
-
-def materialized(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """The same values, stored. A CPU's kernel would compute them again for each element that they broadcast to."""
-    if current_mode() is JitMode.KERNELS and is_compiling():
+    """The same values, stored. XLA can neither move nor merge computations across this point."""
+    if current_mode() is JitMode.WHOLE or (current_mode() is JitMode.KERNELS and is_compiling()):
         return xla_ops.xla_optimization_barrier(list(tensors))
     return list(tensors)

@@ -18,7 +18,7 @@ from jax.extend.mlir import hlo_to_stablehlo, ir
 from jax.interpreters.mlir import make_ir_context
 from jaxlib import _jax, xla_client
 
-from gpt_mesh import compile_cache, runtime
+from gpt_mesh.host import compile_cache, runtime
 from gpt_mesh.mesh import cluster, faults, relay
 
 _NEVER = 10**6  # Seconds. XLA aborts a process that misses another, so `relay` watches instead.
@@ -147,7 +147,7 @@ def load(
     """Compiles a program, unless it is cached. The result takes each input's local arrays, and gives each output's."""
     client, (module, *placement) = devices[0].client, arguments_of(hlo, aliases, devices, flags)
     kinds = [(device.id, device.device_kind) for device in devices]
-    entry = compile_cache.Entry(str(module), kinds, flags, jax.__version__, client.platform_version)
+    entry = compile_cache.CachedProgram(str(module), kinds, flags, jax.__version__, client.platform_version)
     with _plain_errors():
         # Processes tune their kernels together, so all compile or none does.
         if _in_all_processes((stored := entry.read()) is not None, client):

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from gpt_mesh import runtime
 from gpt_mesh.config.layout import Layout
+from gpt_mesh.console import note
+from gpt_mesh.host import runtime
 from gpt_mesh.mesh import jit, probe, traces
 from gpt_mesh.mesh.collectives import RuntimeCollectives
 from gpt_mesh.mesh.device import Device
@@ -27,10 +28,9 @@ MOST_PROGRAMS = 48
 
 @dataclass(frozen=True)
 class Devices:
-    kind: str  # CPU, GPU, TPU, XLA-CPU, or a plug-in's type.
-    names: dict[
-        int, str
-    ]  # By their number in the mesh, this process's. Under PJRT, TensorFlow's name is the host's.
+    kind: str  # CPU, GPU, TPU, XLA-CPU, or a pluggable device's type.
+    # This process's, by their number in the mesh. Under PJRT, each has the name of the host's CPU.
+    names: dict[int, str]
     count: int  # Over all processes.
     jit_mode: JitMode
     memory: int | None = None  # Bytes that one device can use, where that is known.
@@ -55,6 +55,11 @@ class Devices:
     @property
     def processes(self) -> int:
         return self.count // len(self.names)
+
+    def note(self, message: str) -> None:
+        """Prints it once, however many processes there are."""
+        if self.is_chief:
+            note(message)
 
 
 class Ref:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from gpt_mesh import runtime
+from gpt_mesh.host import runtime
 
 runtime.tensorflow()
 
@@ -54,9 +54,8 @@ def reserve_virtual_cpus(count: int) -> None:
 with runtime.muted_stderr():
     reserve_virtual_cpus(VIRTUAL_CPUS)
     with contextlib.suppress(RuntimeError):  # Raised if the user's own code has started TensorFlow.
-        tf.config.set_visible_devices(
-            [], "GPU"
-        )  # They are PJRT's, and TensorFlow would take all their memory.
+        # They are PJRT's, and TensorFlow would take all their memory.
+        tf.config.set_visible_devices([], "GPU")
 
 
 def join_cluster(addresses: list[str], rank: int, meeting_seconds: int, silence_seconds: int) -> Any:

@@ -13,7 +13,7 @@ from gpt_mesh.mesh.shim import tf
 
 Region = tuple[slice, ...]
 # Takes a stored tensor's name, its shape and a region of it.
-Read = Callable[[str, tuple[int, ...], Region], Any]
+ReadRegion = Callable[[str, tuple[int, ...], Region], Any]
 
 _BLOCK_ELEMENTS = 1 << 19
 
@@ -116,7 +116,7 @@ class ShardedVariable:
         """Fills each slice from `read`, which is never asked for more than a slice."""
         self._fill(lambda region: [read(region)], self.sharding.slice_shape)
 
-    def restore(self, name: str, read: Read) -> None:
+    def restore(self, name: str, read: ReadRegion) -> None:
         """Like `load`, from tensors that are stored one for each layer."""
         names, layer = names_in(name, self.sharding.layers), self.sharding.layer
         if self.sharding.layers:

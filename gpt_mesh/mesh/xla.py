@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpt_mesh import compile_cache
 from gpt_mesh.config.layout import Layout
+from gpt_mesh.host import compile_cache
 from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.collectives import XlaCollectives
 from gpt_mesh.mesh.device import Device

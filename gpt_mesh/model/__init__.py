@@ -2,5 +2,3 @@
 
 from gpt_mesh.model.gpt import gpt, parameters_of
 from gpt_mesh.model.scope import Cache, Dimensions, Tokens
-
-__all__ = ["Cache", "Dimensions", "Tokens", "gpt", "parameters_of"]

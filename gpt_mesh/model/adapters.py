@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from gpt_mesh import ops
 from gpt_mesh.config.tuning import TOKEN_ROWS
@@ -14,18 +13,9 @@ A, B = "lora_a", "lora_b"
 PARTS = (A, B, *TOKEN_ROWS.values())  # How the names of all that LoRA adds to a model end.
 
 
-@dataclass(frozen=True)
-class TokenTuning(ops.Tuning):
-    token_ids: tuple[int, ...] = ()  # Ascending.
-
-
-def token_ids_of(tuning: ops.Tuning) -> tuple[int, ...]:
-    return tuning.token_ids if isinstance(tuning, TokenTuning) else ()
-
-
 def token_rows(scope: Scope, table: str) -> TokenRows | None:
     """What is added to a frozen table, if some of its rows train. It starts as zeros."""
-    if not (ids := token_ids_of(scope.graph.tuning)):
+    if not (ids := scope.graph.tuning.token_ids):
         return None
     rows = [mtf.Dimension("tuned_token", len(ids))]
     return TokenRows(ids, scope.matrix(TOKEN_ROWS[table], rows, [scope.dims.embd], 0.0, tf.float32))

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 from gpt_mesh import ops
 from gpt_mesh.config import ModelSettings
-from gpt_mesh.config.model import LayerType
+from gpt_mesh.config.model import BRANCHES, LayerType
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.model import layers
 from gpt_mesh.model.adapters import token_rows
 from gpt_mesh.model.attention import attention
 from gpt_mesh.model.experts import mixture_of_experts
 from gpt_mesh.model.layers import NORMS
+from gpt_mesh.model.plugin import registered_branch
 from gpt_mesh.model.scope import Cache, Dimensions, Scope, Tokens
 from gpt_mesh.model.stacking import spans
 from gpt_mesh.model.variants import STD
@@ -28,8 +29,12 @@ def gpt(
     *,
     cache: Cache | None = None,
     recompute: bool = False,
+    streams: dict[range, mtf.Tensor] | None = None,
 ) -> tuple[ops.Head, list[mtf.Tensor]]:
-    """The head, and the penalties [batch] that some layers add to the loss of each of a sequence's tokens."""
+    """The head, and the penalties [batch] that some layers add to the loss of each of a sequence's tokens.
+
+    `streams` is given the residual stream after each layer, by the layers that a tensor stands for.
+    """
     scope = Scope(graph, settings, Dimensions(graph, settings), tokens, dtype, cache)
     types = settings.layer_types
     penalties: list[mtf.Tensor] = []
@@ -39,6 +44,8 @@ def gpt(
             layer = functools.partial(block, scope, indices, types[indices[0]])
             x, *extra = ops.recompute(graph, layer, x) if recompute else layer(x)
             penalties.extend(extra)
+            if streams is not None:
+                streams[indices] = x
         return x
 
     x = embedding(scope)
@@ -123,18 +130,26 @@ def branches(scope: Scope, layer: LayerType) -> list[Branch]:
     if settings.macaron:
         gated = settings.rezero and variant.macaron_has_gain
         chosen.append(replace(mlp, name="macaron", norm=NORMS[variant.macaron_norm or norm], gated=gated))
-    if layer.attention != "none":
-        part = functools.partial(attention, kind=layer.attention)
-        chosen.append(replace(mlp, name="attention", part=part, weight=1.0))
-        mlp = replace(mlp, parallel=settings.parallel_residual)
-    elif variant.no_attention_is_identity:
-        chosen.append(Branch("attention", _unchanged, _unchanged, 0.0, settings.rezero))
-    return [*chosen, replace(mlp, part=mixture_of_experts) if layer.has_experts else mlp]
+    for name in settings.branches or BRANCHES:
+        if name == "mlp":
+            parallel = settings.parallel_residual and layer.attention != "none"
+            chosen.append(
+                replace(mlp, part=mixture_of_experts if layer.has_experts else layers.mlp, parallel=parallel)
+            )
+        elif name != "attention":
+            chosen.append(
+                replace(mlp, name=name, part=functools.partial(registered_branch, name=name), weight=1.0)
+            )
+        elif layer.attention != "none":
+            part = functools.partial(attention, kind=layer.attention)
+            chosen.append(replace(mlp, name=name, part=part, weight=1.0))
+        elif variant.no_attention_is_identity:
+            chosen.append(Branch(name, _unchanged, _unchanged, 0.0, settings.rezero))
+    return chosen
 
 
 def parameters_of(settings: ModelSettings, graph: ops.Graph | None = None) -> dict[str, ops.Parameter]:
     """Every parameter by name, as in a checkpoint unless `graph` scans its layers. Nothing is allocated."""
     graph = graph or ops.Graph()
-    ids = graph.input("ids", [mtf.Dimension("batch", 1), mtf.Dimension("sequence", 1)], tf.int32)
-    gpt(graph, settings, Tokens(ids, ids), tf.float32)
+    gpt(graph, settings, Tokens.of(graph, 1, 1), tf.float32)
     return graph.parameters

@@ -1,6 +1,6 @@
 """What every part of the model is given: its dimensions, its tokens, and a name for its parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -34,6 +34,14 @@ class Tokens:
     origins: mtf.Tensor | None = None  # [batch, sequence]: the position that counts as the first of its text.
     sequence_ids: mtf.Tensor | None = None  # [batch]: each sequence's place in the step's whole batch.
     rng_key: mtf.Tensor | None = None  # The step's random key. Without it there is no dropout.
+
+    @classmethod
+    def of(cls, graph: ops.Graph, rows: int, length: int, fed: Container[str] = ()) -> "Tokens":
+        """As inputs of the graph, each under its own name. Of the optional ones, it has those that are `fed`."""
+        dims = [mtf.Dimension("batch", rows), mtf.Dimension("sequence", length)]
+        optional = {"starts": dims, "origins": dims, "sequence_ids": dims[:1], "rng_key": []}
+        chosen = {"ids": dims, "positions": dims} | {name: x for name, x in optional.items() if name in fed}
+        return cls(**{name: graph.input(name, x, tf.int32) for name, x in chosen.items()})
 
 
 class Cache(Protocol):

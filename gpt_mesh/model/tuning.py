@@ -9,7 +9,6 @@ from gpt_mesh.config import ModelSettings
 from gpt_mesh.config.tuning import TARGETS, TuningSettings
 from gpt_mesh.errors import InputError, suggest
 from gpt_mesh.mesh.shim import tf
-from gpt_mesh.model.adapters import TokenTuning
 from gpt_mesh.model.gpt import parameters_of
 
 
@@ -21,13 +20,12 @@ def tuning_of(model: ModelSettings, settings: TuningSettings, precision: str = "
     names, frozen = base, set()
     if settings.lora_rank:
         adapted = _adapted(base, settings.lora_targets or ("all-linear",))
+        ids = settings.lora_token_ids or ()
+        for id_ in (id_ for id_ in ids if not 0 <= id_ < model.vocab_size):
+            raise InputError(f"lora_token_ids: {id_} is not a token; n_vocab is {model.vocab_size}.")
         tuning = dataclasses.replace(
-            tuning, adapted=adapted, rank=settings.lora_rank, scale=settings.lora_scale
+            tuning, adapted=adapted, rank=settings.lora_rank, scale=settings.lora_scale, token_ids=ids
         )
-        if ids := settings.lora_token_ids:
-            for id_ in (id_ for id_ in ids if not 0 <= id_ < model.vocab_size):
-                raise InputError(f"lora_token_ids: {id_} is not a token; n_vocab is {model.vocab_size}.")
-            tuning = TokenTuning(**vars(tuning), token_ids=ids)
         names, frozen = list(parameters_of(model, ops.Graph(tuning=tuning))), set(base)
     for pattern in settings.freeze or ():
         # A name also stands for all that is below it.

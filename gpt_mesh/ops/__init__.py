@@ -14,36 +14,3 @@ from gpt_mesh.ops.recompute import recompute
 from gpt_mesh.ops.rename import rename
 from gpt_mesh.ops.routing import route
 from gpt_mesh.ops.scan import scan
-
-__all__ = [
-    "Adapter",
-    "Graph",
-    "GraphOptions",
-    "Head",
-    "Parameter",
-    "Projection",
-    "Tuning",
-    "activate",
-    "add",
-    "arrange",
-    "dropout",
-    "embed",
-    "experts",
-    "gate",
-    "hash_ngrams",
-    "linear_attention",
-    "logits",
-    "loss_and_gradients",
-    "matmul",
-    "normalize",
-    "positions_of",
-    "project",
-    "recompute",
-    "rename",
-    "rotate",
-    "route",
-    "scale",
-    "scan",
-    "score",
-    "softmax_attention",
-]

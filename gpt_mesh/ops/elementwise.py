@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from gpt_mesh.mesh.jit import current_gpu, fused, materialized
+from gpt_mesh.mesh.jit import barrier, current_gpu, fused
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.ops import gpu_kernels, random
 from gpt_mesh.ops.kernel import kernel
@@ -143,7 +143,8 @@ def _rotate(
 ) -> tf.Tensor:
     half, unturned = len(frequencies), x.shape[-1] - 2 * len(frequencies)
     angles = tf.cast(positions, tf.float32) * tf.constant(frequencies)
-    cos, sin = materialized([tf.cos(angles), tf.sin(angles)])
+    # Without the barrier, XLA would compute these again for each head.
+    cos, sin = barrier([tf.cos(angles), tf.sin(angles)])
     if amplitude != 1:
         cos, sin = cos * amplitude, sin * amplitude
     first, second, *rest = tf.split(x, [half, half, unturned] if unturned else 2, -1)

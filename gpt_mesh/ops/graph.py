@@ -35,15 +35,13 @@ class Graph:
         self._unpadded[name] = size
         return mtf.Dimension(name, size + -size % self._multiples.get(name, 1))
 
-    def input(
-        self, name: str, dims: Sequence[mtf.Dimension], dtype: tf.DType, whole: Sequence[str] = ()
-    ) -> mtf.Tensor:
-        """A tensor that is fed as this device's slice, except that it is fed whole along the `whole` dimensions."""
+    def input(self, name: str, dims: Sequence[mtf.Dimension], dtype: tf.DType) -> mtf.Tensor:
+        """A tensor that is fed as this device's slice, except that a `sequence` is fed whole."""
 
         def fed(run: DeviceContext) -> tf.Tensor:
             value = tf.convert_to_tensor(run.feeds[name], dtype)
             for along, dim in enumerate(dims):
-                if dim.name in whole:
+                if dim.name == "sequence":
                     value = run.device.split(value, run.device.layout.axes_of(dim.name), along)
             return value
 

@@ -154,7 +154,8 @@ def _compiled(direction: Callable[..., Any], description: Any) -> Callable[..., 
         return direction(description, lambda x: x, *tensors)
 
     signature = description if direction is _forward else description[0]
-    run.__name__ = signature.formula.function.__name__.strip("<>") + direction.__name__  # For profiles.
+    name = getattr(signature.formula.function, "__name__", "kernel")
+    run.__name__ = name.strip("<>") + direction.__name__  # For profiles.
     return (lightly_fused if signature.formula.is_light else fused)(run)
 
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpt_mesh import runtime
 from gpt_mesh.config.layout import Layout
+from gpt_mesh.host import runtime
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import JitMode, barrier, current_gpu, current_mode
 from gpt_mesh.mesh.shim import mtf, tf

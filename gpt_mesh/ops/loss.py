@@ -54,14 +54,22 @@ def logits(head: Head) -> mtf.Tensor:
 
 def score(head: Head, targets: mtf.Tensor) -> list[mtf.Tensor]:
     """Each target's cross-entropy, and whether it was the likeliest token."""
-    return _CrossEntropy(head, targets, None, 0.0).outputs
+    return _CrossEntropy(head, targets, z_loss=0.0).outputs
 
 
 def loss_and_gradients(
-    head: Head, targets: mtf.Tensor, weights: mtf.Tensor, z_loss: float
+    head: Head,
+    targets: mtf.Tensor,
+    weights: mtf.Tensor,
+    z_loss: float,
+    coefficients: mtf.Tensor | None = None,
 ) -> tuple[mtf.Tensor, list[mtf.Tensor]]:
-    """Each target's cross-entropy, and for `head.trained` the gradient of the weighted sum, z-loss included."""
-    losses, _, *gradients = _CrossEntropy(head, targets, weights, z_loss).outputs
+    """Each target's cross-entropy, and for `head.trained` the gradient of the weighted sum, z-loss included.
+
+    `coefficients` replace the weights of the cross-entropies, and leave those of the z-loss.
+    """
+    factors = [weights] if coefficients is None else [weights, coefficients]
+    losses, _, *gradients = _CrossEntropy(head, targets, *factors, z_loss=z_loss).outputs
     return losses, gradients
 
 
@@ -82,14 +90,14 @@ class _Chunk(NamedTuple):
 class HeadLoss(Operation):
     """Outputs each target's loss, whether it was the likeliest, and with `weights` the head's gradients."""
 
-    def __init__(self, head: Head, targets: mtf.Tensor, weights: mtf.Tensor | None) -> None:
-        self._head, self._trains = head, weights is not None
+    def __init__(self, head: Head, targets: mtf.Tensor, *weights: mtf.Tensor) -> None:
+        self._head, self._trains = head, bool(weights)
         self._vocab, self._embd = head.table.shape.dims
         outputs = [(targets.shape.dims, tf.float32)] * 2 + [spec_of(x) for x in head.trained if self._trains]
-        super().__init__([targets, targets if weights is None else weights, *head.tensors], outputs)
+        super().__init__([targets, *weights, *head.tensors], outputs)
 
     def of_logits(
-        self, device: Device, axes: Axes, logits: Logits, targets: tf.Tensor, weights: tf.Tensor | None
+        self, device: Device, axes: Axes, logits: Logits, targets: tf.Tensor, *weights: tf.Tensor
     ) -> tuple[list[tf.Tensor], tf.Tensor | None]:
         """A chunk's first two outputs, and with `weights` the gradient of `logits.raw`.
 
@@ -111,16 +119,17 @@ class HeadLoss(Operation):
         return -(-slice_size(layout, self.inputs[0].shape.dims) // self.chunk_size(layout))
 
     def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
-        targets, weights, hidden, table, *bias = slices
+        count = len(self.inputs) - len(self._head.tensors)
+        targets, (hidden, table, *bias) = slices[0], slices[count:]
         size, tokens = self.chunk_size(device.layout), targets.shape.num_elements()
         sizes = [min(size, tokens - start) for start in range(0, tokens, size)]
-        flat = tf.reshape(targets, [-1]), tf.reshape(weights, [-1]), tf.reshape(hidden, [tokens, -1])
-        all_ids, all_weights, xs = (tf.split(whole, sizes) for whole in flat)
+        flat = [tf.split(tf.reshape(x, [-1]), sizes) for x in slices[:count]]
+        xs = tf.split(tf.reshape(hidden, [tokens, -1]), sizes)
         chunks: list[_Chunk] = [_Chunk([], [])]
-        for i, (ids, counted) in enumerate(zip(all_ids, all_weights, strict=True)):
+        for i, (ids, *weights) in enumerate(zip(*flat, strict=True)):
             last = chunks[-1]
             with tf.control_dependencies([*last.per_token, *last.sums]):
-                per_token, sums = self._chunk(device, ids, counted, xs[i], table, bias[0] if bias else None)
+                per_token, sums = self._chunk(device, ids, weights, xs[i], table, bias[0] if bias else None)
                 if last.sums:
                     sums = [accumulate(*pair) for pair in zip(last.sums, sums, strict=True)]
             # The barrier ends the chunk before the next begins. XLA ignores control dependencies and would merge them.
@@ -136,7 +145,7 @@ class HeadLoss(Operation):
         self,
         device: Device,
         targets: tf.Tensor,
-        weights: tf.Tensor,
+        weights: list[tf.Tensor],
         x: tf.Tensor,
         table: tf.Tensor,
         bias: tf.Tensor | None,
@@ -150,9 +159,7 @@ class HeadLoss(Operation):
         )
         raw = device.sum(tf.matmul(x, table, transpose_b=True), layout.axes_of(self._embd.name))
         logits = Logits(raw, bias, real, self._head.softcap)
-        scores, d_raw = self.of_logits(
-            device, axes, logits, targets - first, weights if self._trains else None
-        )
+        scores, d_raw = self.of_logits(device, axes, logits, targets - first, *weights)
         if d_raw is None:
             return _Chunk(scores, [])
         d_bias = [_column_sum(d_raw)] if self._head.bias in self._head.trained else []
@@ -178,12 +185,12 @@ class HeadLoss(Operation):
 
 
 class _CrossEntropy(HeadLoss):
-    def __init__(self, head: Head, targets: mtf.Tensor, weights: mtf.Tensor | None, z_loss: float) -> None:
-        super().__init__(head, targets, weights)
+    def __init__(self, head: Head, targets: mtf.Tensor, *weights: mtf.Tensor, z_loss: float) -> None:
+        super().__init__(head, targets, *weights)
         self._z_loss = z_loss
 
     def of_logits(
-        self, device: Device, axes: Axes, logits: Logits, targets: tf.Tensor, weights: tf.Tensor | None
+        self, device: Device, axes: Axes, logits: Logits, targets: tf.Tensor, *weights: tf.Tensor
     ) -> tuple[list[tf.Tensor], tf.Tensor | None]:
         top, total, chosen = by_tiles(statistics, logits, targets)
         if axes:
@@ -191,7 +198,7 @@ class _CrossEntropy(HeadLoss):
             total, chosen = tf.unstack(device.sum(tf.stack([total * tf.exp(local_top - top), chosen]), axes))
         log_sum = top + tf.math.log(total)
         scores = [log_sum - chosen, tf.cast(chosen >= top, tf.float32)]
-        return scores, None if weights is None else _gradient(logits, targets, log_sum, weights, self._z_loss)
+        return scores, _gradient(logits, targets, log_sum, self._z_loss, *weights) if weights else None
 
 
 def _table_gradient(d_raw: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
@@ -260,12 +267,15 @@ def _in_one_pass(x: tf.Tensor) -> list[tf.Tensor]:
 
 @fused
 def _gradient(
-    logits: Logits, targets: tf.Tensor, log_sum: tf.Tensor, weights: tf.Tensor, z_loss: float
+    logits: Logits, targets: tf.Tensor, log_sum: tf.Tensor, z_loss: float, *weights: tf.Tensor
 ) -> tf.Tensor:
+    """The first `weights` are the z-loss's, and the last the cross-entropy's."""
     (raw, _, _, cap), x = logits, finished(logits)
     probabilities = tf.exp(x - log_sum[:, None])
-    pull = tf.where(tf.equal(tf.range(raw.shape[1]), targets[:, None]), weights[:, None], 0.0)
-    dx = probabilities * (weights * (1.0 + 2.0 * z_loss * log_sum))[:, None] - pull
+    pull = tf.where(tf.equal(tf.range(raw.shape[1]), targets[:, None]), weights[-1][:, None], 0.0)
+    total = weights[0] * (1.0 + 2.0 * z_loss * log_sum)
+    total = total if len(weights) == 1 else weights[1] + weights[0] * 2.0 * z_loss * log_sum
+    dx = probabilities * total[:, None] - pull
     return tf.cast(dx * soft_cap_slope(x, cap) if cap else dx, raw.dtype)
 
 

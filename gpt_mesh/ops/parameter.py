@@ -45,6 +45,7 @@ class Tuning:
     adapted: frozenset[str] = frozenset()  # The projections of a layer that have a LoRA adapter.
     rank: int = 0
     scale: float = 0.0
+    token_ids: tuple[int, ...] = ()  # The tokens whose rows of a frozen table train, ascending.
 
     def frozen_in(self, layer: str) -> frozenset[str]:
         return frozenset(name.removeprefix(layer) for name in self.frozen if name.startswith(layer))

@@ -9,16 +9,16 @@ from gpt_mesh.ops.graph import Graph
 from gpt_mesh.ops.operation import PassThrough, spec_of
 from gpt_mesh.ops.weights import Weight
 
-Function = Callable[[mtf.Tensor], list[mtf.Tensor]]
+_Layer = Callable[[mtf.Tensor], list[mtf.Tensor]]
 
 
-def recompute(graph: Graph, function: Function, x: mtf.Tensor) -> list[mtf.Tensor]:
+def recompute(graph: Graph, function: _Layer, x: mtf.Tensor) -> list[mtf.Tensor]:
     """`function(x)`, keeping only `x` for the backward pass. It may use no other differentiable tensor."""
     return _Recompute(function, x, graph.anchor).outputs
 
 
 class _Recompute(PassThrough):
-    def __init__(self, function: Function, x: mtf.Tensor, anchor: mtf.Tensor) -> None:
+    def __init__(self, function: _Layer, x: mtf.Tensor, anchor: mtf.Tensor) -> None:
         ys = function(x)
         super().__init__([x, anchor, *ys], [spec_of(y) for y in ys])
         self._function = function

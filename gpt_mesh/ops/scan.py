@@ -75,7 +75,7 @@ class Carry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Loop:
+class LayerLoop:
     enter: Enter
     body: list[mtf.Operation]
     exit: Exit
@@ -172,8 +172,10 @@ def _through_stages(device: Device, passes: Callable[[Carry], Carry], start: Car
     return carry._replace(x=device.broadcast(carry.x, axes, stages - 1))
 
 
-def grouped(operations: Sequence[mtf.Operation], outputs: Iterable[mtf.Tensor]) -> list[mtf.Operation | Loop]:
-    """The operations, with a `Loop` in place of each span from an `Enter` to its `Exit`."""
+def grouped(
+    operations: Sequence[mtf.Operation], outputs: Iterable[mtf.Tensor]
+) -> list[mtf.Operation | LayerLoop]:
+    """The operations, with a `LayerLoop` in place of each span from an `Enter` to its `Exit`."""
     last_use = {x: index for index, op in enumerate(operations) for x in op.inputs}
     last_use |= dict.fromkeys(outputs, len(operations))
     items: list[Any] = []
@@ -182,14 +184,17 @@ def grouped(operations: Sequence[mtf.Operation], outputs: Iterable[mtf.Tensor]) 
             start = items.index(op.inputs[0].operation)
             enter, *body = items[start:]
             saved = [y for each in (enter, *body) for y in each.outputs if last_use.get(y, 0) > index]
-            items[start:] = [Loop(enter, body, op, saved)]
+            items[start:] = [LayerLoop(enter, body, op, saved)]
         else:
             items.append(op)
     return items
 
 
 def lower_all(
-    mesh: mtf.Mesh, items: Sequence[mtf.Operation | Loop], run: DeviceContext, given: Mapping[mtf.Tensor, Any]
+    mesh: mtf.Mesh,
+    items: Sequence[mtf.Operation | LayerLoop],
+    run: DeviceContext,
+    given: Mapping[mtf.Tensor, Any],
 ) -> mtf.Lowering:
     """Lowers operations in order. `given` holds the slices of tensors that none of them makes."""
     lowering = mtf.Lowering(mtf.Graph(), {mesh: run}, autostack=False)

@@ -7,13 +7,15 @@ from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.ops.operation import Cost, Operation, Spec, spec_of
 
-Function = Callable[..., Sequence[tf.Tensor]]
+_SliceFunction = Callable[..., Sequence[tf.Tensor]]
 
 
 class Slicewise(Operation):
     """Applies a function to slices. It must treat a splittable dimension's indices alike, or sum over them."""
 
-    def __init__(self, function: Function, inputs: Sequence[mtf.Tensor], outputs: Sequence[Spec]) -> None:
+    def __init__(
+        self, function: _SliceFunction, inputs: Sequence[mtf.Tensor], outputs: Sequence[Spec]
+    ) -> None:
         super().__init__(inputs, outputs)
         self.function = function
 

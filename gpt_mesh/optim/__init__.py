@@ -19,6 +19,3 @@ _OPTIMIZERS: dict[str, type[Optimizer]] = {
 
 def make_optimizer(settings: OptimizerSettings, precision: str) -> Optimizer:
     return _OPTIMIZERS[settings.opt_name](settings, tf.as_dtype(precision))
-
-
-__all__ = ["Optimizer", "Step", "Update", "apply_updates", "learning_rate", "make_optimizer"]

@@ -2,5 +2,3 @@
 
 from gpt_mesh.placement.model import PlacedModel
 from gpt_mesh.placement.storage import Storage
-
-__all__ = ["PlacedModel", "Storage"]

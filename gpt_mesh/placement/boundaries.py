@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpt_mesh.placement.model import document_starts
-
 
 @dataclass(frozen=True)
 class Boundaries:
@@ -16,8 +14,8 @@ class Boundaries:
 
     def columns(self, ids: np.ndarray, firsts: np.ndarray | None = None) -> dict[str, np.ndarray]:
         """The `starts` and `origins` of `Tokens`, for ids [rows, length]. `firsts` marks where examples begin."""
-        starts = document_starts(ids, self.eos_id, firsts)
-        origins = starts if self.restart_positions else document_starts(ids, None, firsts)
+        starts = _starts(ids, self.eos_id, firsts)
+        origins = starts if self.restart_positions else _starts(ids, None, firsts)
         return {"starts": starts, "origins": origins}
 
     def columns_if_any(self, ids: np.ndarray, firsts: np.ndarray | None = None) -> dict[str, np.ndarray]:
@@ -25,3 +23,14 @@ class Boundaries:
         is_packed = firsts is not None and bool(firsts[:, 1:].any())
         needed = {"starts": self.eos_id is not None, "origins": self.restart_positions}
         return {name: x for name, x in self.columns(ids, firsts).items() if needed[name] or is_packed}
+
+
+def _starts(ids: np.ndarray, eos_id: int | None, firsts: np.ndarray | None = None) -> np.ndarray:
+    """For each token, where its document begins: at the last end-of-text, with which an empty prompt starts too.
+
+    In a row of examples, `firsts` marks where each begins instead, since a turn may end with end-of-text.
+    """
+    begins = ids == (-1 if eos_id is None else eos_id)
+    if firsts is not None:
+        begins = np.where(firsts[:, :1], firsts, begins)
+    return np.maximum.accumulate(np.where(begins, np.arange(ids.shape[1], dtype=np.int32), 0), axis=1)

@@ -14,12 +14,11 @@ from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import always_fused
 from gpt_mesh.mesh.programs import Mesh
 from gpt_mesh.mesh.shim import tf
-from gpt_mesh.mesh.variables import Read, Region
+from gpt_mesh.mesh.variables import ReadRegion, Region, host_of
 from gpt_mesh.model import parameters_of
 from gpt_mesh.ops import random
 from gpt_mesh.placement.served import Served, served
 from gpt_mesh.placement.storage import Storage
-from gpt_mesh.placement.weights import DeviceWeights
 
 _LARGE = 1 << 24  # Parameters.
 
@@ -48,9 +47,8 @@ class PlacedModel:
             if served_from is None
             else served(settings, storage, mesh.devices, self.dtype, served_from)
         )
-        self.is_rounded = (
-            bool(self._served.dtypes) and served_from != self.dtype
-        )  # It lacks bits that are stored.
+        # It lacks bits that are stored.
+        self.is_rounded = bool(self._served.dtypes) and served_from != self.dtype
         self.parameters = parameters or parameters_of(settings, self.graph())
         if sum(math.prod(p.shape) for p in self.parameters.values()) >= _LARGE:
             gc.collect()  # The weights of a model that was dropped live on in its graphs' cycles.
@@ -63,7 +61,7 @@ class PlacedModel:
         graph.transposed, graph.dtypes = self._served
         return graph
 
-    def oriented(self, read: Read) -> Read:
+    def oriented(self, read: ReadRegion) -> ReadRegion:
         """`read` for this model's variables, of which some may be transposed."""
 
         def read_as_held(name: str, shape: tuple[int, ...], region: Region) -> Any:
@@ -79,8 +77,10 @@ class PlacedModel:
         parameter = self.stored.get(name)
         return parameter.row_dims if parameter and parameter.name in self._served.transposed else 0
 
-    def reader(self, device: Device, slices: Mapping[str, Any]) -> DeviceWeights:
-        return DeviceWeights(device, self.storage, slices)
+    @property
+    def host(self) -> str:
+        """The CPU of this process."""
+        return host_of(next(iter(self.weights.values())).slices[self.mesh.local[0]])
 
     def layout_for(self, length: int) -> Layout:
         """The mesh's layout, less the rules that do not divide a sequence of this length."""
@@ -156,7 +156,7 @@ class PlacedModel:
             return value
 
         padded = self.mesh.program(gather, {name: variable})([np.float32(0)] * len(self.mesh.local))[0]
-        return np.asarray(padded, np.float32)[tuple(slice(size) for size in sharding.shape)]
+        return np.array(padded, np.float32)[tuple(slice(size) for size in sharding.shape)]
 
 
 def pad_rows(rows: np.ndarray, count: int) -> np.ndarray:
@@ -165,17 +165,6 @@ def pad_rows(rows: np.ndarray, count: int) -> np.ndarray:
         if len(rows) == count
         else np.concatenate([rows, np.zeros((count - len(rows), *rows.shape[1:]), rows.dtype)])
     )
-
-
-def document_starts(ids: np.ndarray, eos_id: int | None, firsts: np.ndarray | None = None) -> np.ndarray:
-    """For each token, where its document begins: at the last end-of-text, with which an empty prompt starts too.
-
-    In a row of examples, `firsts` marks where each begins instead, since a turn may end with end-of-text.
-    """
-    begins = ids == (-1 if eos_id is None else eos_id)
-    if firsts is not None:
-        begins = np.where(firsts[:, :1], firsts, begins)
-    return np.maximum.accumulate(np.where(begins, np.arange(ids.shape[1], dtype=np.int32), 0), axis=1)
 
 
 @always_fused

@@ -16,13 +16,13 @@ class Text(NamedTuple):
     boundaries: Boundaries
 
 
-class Place(NamedTuple):
+class Span(NamedTuple):
     text: int  # Its index among the texts.
     start: int
     stop: int
 
 
-Row = list[Place]
+Row = list[Span]
 
 
 def pack(lengths: Sequence[int], width: int) -> list[Row]:
@@ -37,7 +37,7 @@ def pack(lengths: Sequence[int], width: int) -> list[Row]:
         else:
             row = by_room[room].pop()
         start = used(row)
-        row.append(Place(text, start, start + length))
+        row.append(Span(text, start, start + length))
         by_room.setdefault(max(0, width - used(row)), []).append(row)
     return rows
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpt_mesh.config import ModelSettings
 from gpt_mesh.mesh.jit import JitMode
 from gpt_mesh.mesh.programs import Devices
-from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.mesh.shim import tf
 from gpt_mesh.model import Tokens, gpt
 from gpt_mesh.model.adapters import A, B
 from gpt_mesh.ops.linear import factors
@@ -28,8 +28,7 @@ def served(
 ) -> Served:
     """No result changes: a matrix is rounded only if each use would round it."""
     graph = storage.graph(settings.vocab_size)
-    ids = graph.input("ids", [mtf.Dimension("batch", 1), mtf.Dimension("sequence", 1)], tf.int32)
-    gpt(graph, settings, Tokens(ids, ids), dtype)
+    gpt(graph, settings, Tokens.of(graph, 1, 1), dtype)
     # Adapters may start afresh, and are drawn by the coordinates that they have in training.
     large = {
         name

@@ -6,15 +6,14 @@ import os
 import subprocess
 import sys
 
-from gpt_mesh import runtime
 from gpt_mesh.errors import InputError, RunError
+from gpt_mesh.host import runtime
 from gpt_mesh.mesh import xla
 from gpt_mesh.mesh.hardware import missing_runtime
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.planning.estimate import gpu_of
 from gpt_mesh.planning.hardware import Hardware
 from gpt_mesh.planning.plan import Plan
-from gpt_mesh.step import repeat
 from gpt_mesh.step.program import TrainStep
 
 
@@ -22,12 +21,9 @@ def lowered(plan: Plan) -> xla.Lowered:
     """The program that a run would call."""
     graph, step = plan.graph, TrainStep(plan.graph)
     state = {name: x.slice_spec for name, x in (graph.weights | graph.slots | step.scratch).items()}
-    steps = repeat.steps_per_call(graph, plan.hardware.kind)
-    function = step if steps == 1 else repeat.repeated(step)
-    signature = step.signature() if steps == 1 else repeat.signature(step, steps)
     with runtime.paused_collector():
         tf.config.experimental.enable_tensor_float_32_execution(False)  # As in a run.
-        return xla.lower(function, plan.layout, state, signature, gpu_of(plan.hardware, plan.config))
+        return xla.lower(step, plan.layout, state, step.signature(), gpu_of(plan.hardware, plan.config))
 
 
 def check_compiler(hardware: Hardware) -> None:

@@ -2,8 +2,8 @@
 
 import os
 
-from gpt_mesh import runtime
 from gpt_mesh.config import Config
+from gpt_mesh.host import runtime
 from gpt_mesh.mesh.cluster import process_place
 
 _SMALL_MATMUL = 1 << 25  # Multiplications in one projection of a step.

@@ -13,7 +13,7 @@ from gpt_mesh.ops.join import Rearrangement
 from gpt_mesh.ops.linear import LookupGradient
 from gpt_mesh.ops.operation import Cost, Operation, PassThrough, slice_bytes, slice_size, sum_traffic
 from gpt_mesh.ops.rename import Rename
-from gpt_mesh.ops.scan import Loop, grouped
+from gpt_mesh.ops.scan import LayerLoop, grouped
 from gpt_mesh.ops.weights import AccumulateGrad, Read
 from gpt_mesh.placement import Storage
 from gpt_mesh.planning.hardware import Hardware
@@ -56,7 +56,7 @@ def estimate(training: TrainingGraph, hardware: Hardware) -> Estimate:
     layout, parameters = storage.layout, training.trained.values()
     stages = layout.parts("layers")
     with _targeting(hardware, training.config):
-        operations = training.graph.needed([training.losses])
+        operations = training.graph.needed(training.outputs)
         accumulates = stages > 1 or (batching.count > 1 and not batching.concurrent)
         walk = _Walk(storage, operations, accumulates, in_flight(stages, batching.count))
 
@@ -141,7 +141,7 @@ class _Walk:
             accumulated = (op.parameter for op in operations if isinstance(op, AccumulateGrad))
             self._gradients = {p.name: 4 * storage.weights(p).slice_size for p in accumulated}
 
-        loops = [item for item in grouped(operations, []) if isinstance(item, Loop)]
+        loops = [item for item in grouped(operations, []) if isinstance(item, LayerLoop)]
         passes = {op: loop.count(self._layout) for loop in loops for op in loop.body}
         self.handed_on = sum(slice_bytes(self._layout, loop.exit.outputs[0]) for loop in loops)
         buffers: dict[mtf.Tensor, mtf.Tensor] = {}

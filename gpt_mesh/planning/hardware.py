@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass, replace
 
-from gpt_mesh.accelerators import tpu_generation
 from gpt_mesh.config.layout import Axes, Layout
 from gpt_mesh.errors import InputError, suggest
+from gpt_mesh.host.accelerators import tpu_generation
 
 GIB = 1 << 30
 # Assumed between hosts, in bytes a second: 100 Gb/s for each GPU that has NVLink, and otherwise 10 Gb/s a host.

@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Sequence
 
-from gpt_mesh import accelerators
 from gpt_mesh.config import MeshSettings
+from gpt_mesh.host import accelerators
 from gpt_mesh.planning.hardware import Hardware
 
 _GPUS_PER_HOST = 8

@@ -5,21 +5,19 @@ from dataclasses import dataclass, replace
 
 from gpt_mesh.config import Config
 from gpt_mesh.config.layout import Layout, parse_mesh_shape, parse_rules
-from gpt_mesh.placement import Storage
 from gpt_mesh.planning.cores import concurrent_micro_batches
 from gpt_mesh.planning.estimate import Estimate, estimate, training_graph
 from gpt_mesh.planning.hardware import Hardware
 from gpt_mesh.planning.layouts import candidates
-from gpt_mesh.planning.storage import precision_of, storage_of
+from gpt_mesh.planning.storage import precision_of
 from gpt_mesh.step.graph import Batching, TrainingGraph
 
 # Past this many tokens a micro-batch is no faster, only larger.
 _ENOUGH_TOKENS = {"CPU": 4096}
 _ENOUGH_ON_ACCELERATORS = 65536
 _MOST_TRIED = 4
-_BUSY_PER_IDLE_TICK = (
-    8  # Where the batch allows, a pipeline gets enough micro-batches to idle a ninth of the time.
-)
+# Where the batch allows, a pipeline gets enough micro-batches to idle a ninth of the time.
+_BUSY_PER_IDLE_TICK = 8
 # From this size of the residual stream, a CPU recomputes norms and activations: it saves memory, and matmuls dominate.
 SELECTIVE_RECOMPUTE_ELEMENTS = 1 << 18
 
@@ -71,11 +69,10 @@ def make_plan(config: Config, hardware: Hardware) -> Plan:
     return min(plans, key=lambda plan: plan.estimate.memory)
 
 
-def choose_storage(config: Config, hardware: Hardware) -> Storage:
+def choose_layout(config: Config, hardware: Hardware) -> Layout:
     """For a model that is not trained, and so needs a plan only to choose between layouts."""
     layouts = candidates(config, hardware.count)
-    layout = layouts[0] if len(layouts) == 1 else make_plan(config, hardware).layout
-    return storage_of(config, layout, hardware, trains=False)
+    return layouts[0] if len(layouts) == 1 else make_plan(config, hardware).layout
 
 
 def refit_note(config: Config, layout: Layout) -> str | None:

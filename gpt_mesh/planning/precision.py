@@ -1,54 +1,48 @@
 """What `precision=auto` means: the hardware's fastest type, unless that would harm a stored model."""
 
+import dataclasses
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 
-from gpt_mesh.checkpoint.source import Source
-from gpt_mesh.config import Config
+from gpt_mesh.config.layout import Layout
 from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
 from gpt_mesh.evaluation.rounding import rounding_cost
-from gpt_mesh.planning.hardware import Hardware
-from gpt_mesh.tokenizer import Tokenizer
+from gpt_mesh.inputs import Inputs
+from gpt_mesh.mesh.faults import plain_errors
+from gpt_mesh.planning.machine import Machine
 
 # The promise is 1% of the loss. The rest is a margin for texts unlike the one that is measured.
 _MOST_COST = 0.0075
 
 
-@dataclass(frozen=True)
-class Stored:
-    """The model that a command starts from."""
-
-    source: Source
-    tokenizer: Callable[[], Tokenizer | None]
-    resumes: bool = False  # Whether its training goes on.
-
-
-def fitted(hardware: Hardware, config: Config, stored: Stored | None) -> Hardware:
-    """The hardware, with the type that `auto` stands for on it. Says why, if that is float32 for the model's sake."""
-    if stored is None or config.mesh.precision != "auto" or (fast := hardware.precision) == "float32":
-        return hardware
-    if reason := _against(fast, config, stored):
-        note(f"precision=auto is float32, since {reason}. To overrule that, set precision={fast}.")
-        return in_float32(hardware)
-    return hardware
+def with_safe_precision(inputs: Inputs, machine: Machine, trains: bool) -> Inputs:
+    """With float32 in place of `auto`, if the stored model needs that. All processes must call it."""
+    config, devices, fast = inputs.config, machine.devices, machine.hardware.precision
+    if config.mesh.precision != "auto" or fast == "float32":
+        return inputs
+    with plain_errors():
+        # Only the first process reads the whole model, and so the others cannot disagree.
+        if reason := devices.is_chief and _against(fast, inputs, trains and inputs.resumes):
+            note(f"precision=auto is float32, since {reason}. To overrule that, set precision={fast}.")
+        widens = bool(reason)
+        if devices.processes > 1 and inputs.source:
+            widens = machine.mesh(Layout((("x", devices.count),))).sum_over_processes(widens)[0] > 0
+    # As a default, which a checkpoint tells from a precision that the user gave.
+    widened = config.replace(precision=None).with_defaults(precision="float32")
+    return dataclasses.replace(inputs, config=widened) if widens else inputs
 
 
-def in_float32(hardware: Hardware) -> Hardware:
-    return replace(hardware, precision="float32", flops=hardware.flops / 2)
-
-
-def _against(precision: str, config: Config, stored: Stored) -> str | None:
-    source = stored.source
+def _against(precision: str, inputs: Inputs, resumes: bool) -> str | None:
+    source, model = inputs.source, inputs.config.model
     # A run keeps the choice that it began with, whatever has become of its weights.
-    if stored.resumes and source.defaults.get("precision") == "float32":
+    if source and resumes and source.defaults.get("precision") == "float32":
         return "the run has trained in it so far"
-    if stored.resumes and source.config.mesh.precision in ("auto", precision):
+    if not source or (resumes and source.config.mesh.precision in ("auto", precision)):
         return None
-    tokenizer = stored.tokenizer()
+    tokenizer = inputs.data.tokenizer_if_known(model.vocab_size)
     try:
-        cost = rounding_cost(source, config.model, tokenizer, precision)
+        stored = dataclasses.replace(model, branches=source.config.model.branches)
+        cost = rounding_cost(source, stored, tokenizer, precision)
     except InputError:  # Loading it then says what is wrong, or goes back to an earlier checkpoint.
         return f"{source.path} could not be read to try {precision} on it"
     if not math.isfinite(cost):

@@ -1,13 +1,13 @@
 """The two programs of sampling: a pass over the prompts, then a loop of one token at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from gpt_mesh import ops
 from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.device import Device
-from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.mesh.shim import tf
 from gpt_mesh.model import Tokens, gpt
 from gpt_mesh.ops.elementwise import soft_capped
 from gpt_mesh.ops.linear import times_transposed
@@ -31,12 +31,12 @@ class Decoder:
     ) -> dict[str, tf.Tensor]:
         """The keys and values of `ids` [rows, width]. With `starts` and `origins`, a row holds several texts."""
         feeds = {**inputs, "positions": ops.positions_of(inputs["ids"])}
-        graph, tokens = self._graph(device, feeds["ids"].shape, "starts" in feeds, "origins" in feeds)
+        graph, tokens = self._graph(device, feeds["ids"].shape, feeds)
         cache = EmptyCache()
         head, _ = gpt(graph, self.model.settings, tokens, self.model.dtype, cache=cache)
         # A loop over layers runs whole. Without one, most of the last layer is not needed.
         outputs = [*cache.tensors.values(), *[head.hidden] * graph.options.scan_layers]
-        results = graph.lower(device, feeds, self.model.reader(device, slices), outputs)
+        results = graph.lower(device, feeds, DeviceWeights(device, self.model.storage, slices), outputs)
         return dict(zip(cache.tensors, results, strict=False))
 
     def extend(
@@ -52,7 +52,9 @@ class Decoder:
         rows, cached = inputs["state"]["token"].shape[0], inputs["state"]["cache"].values()
         length = min((x.shape[-2] for x in cached), default=self.model.context)
         masks = "start" in inputs["state"]
-        graph, tokens = self._graph(device, (rows, 1), masks, self.restart_positions)
+        graph, tokens = self._graph(
+            device, (rows, 1), ["starts"] * masks + ["origins"] * self.restart_positions
+        )
         cache = FedCache(tokens.positions, length)
         head, _ = gpt(graph, self.model.settings, tokens, self.model.dtype, cache=cache)
         cast = cast_once(self.model.storage, slices, graph.needed(head.tensors))
@@ -79,13 +81,9 @@ class Decoder:
         _, drawn, state = jit.loop(lambda step, *_: step < inputs["steps"], body, start)
         return device.gather(drawn, self.model.storage.batch_axes, 0), state
 
-    def _graph(
-        self, device: Device, shape: Any, has_starts: bool, has_origins: bool
-    ) -> tuple[ops.Graph, Tokens]:
-        graph, (rows, width) = self.model.graph(), shape
-        dims = [mtf.Dimension("batch", rows * device.layout.parts("batch")), mtf.Dimension("sequence", width)]
-        fed = {"ids": True, "positions": True, "starts": has_starts, "origins": has_origins}
-        return graph, Tokens(**{name: graph.input(name, dims, tf.int32) for name in fed if fed[name]})
+    def _graph(self, device: Device, shape: Any, fed: Container[str]) -> tuple[ops.Graph, Tokens]:
+        graph = self.model.graph()
+        return graph, Tokens.of(graph, shape[0] * device.layout.parts("batch"), shape[1], fed)
 
     def _logits(
         self, device: Device, hidden: tf.Tensor, table: tf.Tensor, bias: tf.Tensor | None = None

@@ -10,7 +10,6 @@ from gpt_mesh.config import ModelSettings
 from gpt_mesh.errors import InputError
 from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.shim import tf
-from gpt_mesh.mesh.variables import host_of
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.sampling.choose import Numbers, choose, key_of
 from gpt_mesh.sampling.options import SamplingOptions
@@ -36,7 +35,7 @@ class Filler:
     def __init__(self, model: PlacedModel, logits_at: LogitsAt, prompts: Prompts, batch_size: int) -> None:
         self._settings, self._logits_at, self._batch_size = model.settings, logits_at, batch_size
         self._prompts, self._tokenizer, self._context = prompts, prompts.tokenizer, model.context
-        self._host = host_of(next(iter(model.weights.values())).slices[model.mesh.local[0]])
+        self._host = model.host
         self._n_tokens = min(self._tokenizer.n_vocab, model.settings.vocab_size)
         self._cls = [id_ for id_ in [model.settings.mlm_cls_token_id] if id_ is not None]
         self._opening = list(self._tokenizer.conventions.opening)

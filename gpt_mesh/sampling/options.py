@@ -1,12 +1,11 @@
 """The options of sampling."""
 
 import dataclasses
-import functools
 from dataclasses import dataclass
 from typing import Any
 
 from gpt_mesh.config.declare import checked, list_of, setting
-from gpt_mesh.console import note
+from gpt_mesh.console import note_once
 from gpt_mesh.errors import InputError, suggest
 
 # The keys of generation_config.json that are options here.
@@ -54,11 +53,8 @@ class SamplingOptions:
         if stored.get("do_sample") is False and not any(map(given.get, ("top_k", "top_p", "entmax"))):
             defaults["temperature"] = 0.0
         if unused := [key for key, off in _UNSUPPORTED.items() if stored.get(key, off) not in (off, [])]:
-            _say_once(f"generation_config.json sets {', '.join(unused)}, which sampling here does not apply.")
+            note_once(f"generation_config.json sets {', '.join(unused)}, which sampling here does not apply.")
         options = cls(**defaults | given)
         if "" in options.stop:
             raise InputError("stop: an empty string would end every sample at once. Remove it.")
         return options
-
-
-_say_once = functools.cache(note)

@@ -15,7 +15,7 @@ from gpt_mesh.tokenizer.encoding import Encoder
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Conversation
 
 
-class Encoded(NamedTuple):
+class EncodedPrompt(NamedTuple):
     given: Any  # As the result shows it.
     ids: list[int]
     end_ids: frozenset[int]
@@ -38,11 +38,11 @@ class Prompts:
         self.tokenizer, self._n_vocab, self._encoder = tokenizer, n_vocab, Encoder(tokenizer)
         self._has_warned = False
 
-    def of(self, prompt: Any) -> Encoded:
+    def of(self, prompt: Any) -> EncodedPrompt:
         encoder = self._encoder
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if isinstance(prompt, str):
-            return Encoded(prompt, self.encode(prompt), encoder.end_ids(False), bool(prompt))
+            return EncodedPrompt(prompt, self.encode(prompt), encoder.end_ids(False), bool(prompt))
         if not isinstance(prompt, list | tuple) or not prompt:
             raise InputError(
                 f"A prompt must be a string, or a list of messages or of ids, not {prompt!r:.60}."
@@ -51,7 +51,7 @@ class Prompts:
             ids = list(map(int, prompt))
             if outside := [id_ for id_ in ids if not 0 <= id_ < self._n_vocab]:
                 raise InputError(f"The prompt's id {outside[0]} is not a token; n_vocab is {self._n_vocab}.")
-            return Encoded(ids, ids, encoder.end_ids(False), ids != encoder.prompt(""))
+            return EncodedPrompt(ids, ids, encoder.end_ids(False), ids != encoder.prompt(""))
         if isinstance(prompt, Conversation):
             conversation, prompt = prompt, prompt.messages
         else:
@@ -60,7 +60,9 @@ class Prompts:
             except BrokenInput as error:
                 raise InputError(f"{error.where}: {error.problem}") from None
         ids = self._checked(encoder.chat_prompt(conversation))
-        return Encoded(list(prompt), ids, encoder.end_ids(True), is_continued=False, is_conversation=True)
+        return EncodedPrompt(
+            list(prompt), ids, encoder.end_ids(True), is_continued=False, is_conversation=True
+        )
 
     def encode(self, text: str) -> list[int]:
         if not self._has_warned and (token := self._encoder.control_token_in(text)):

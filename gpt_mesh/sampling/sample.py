@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpt_mesh.sampling.options import SamplingOptions
-from gpt_mesh.sampling.prompts import Encoded
+from gpt_mesh.sampling.prompts import EncodedPrompt
 from gpt_mesh.tokenizer import Tokenizer
 
 
 @dataclass
 class Sample:
-    prompt: Encoded
+    prompt: EncodedPrompt
     key: tuple[int, ...]
     tokenizer: Tokenizer
     options: SamplingOptions

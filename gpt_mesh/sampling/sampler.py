@@ -17,7 +17,7 @@ from gpt_mesh.sampling.cache import fill
 from gpt_mesh.sampling.choose import Numbers, Stages, key_of
 from gpt_mesh.sampling.decoder import STEPS_PER_CALL, Decoder
 from gpt_mesh.sampling.options import SamplingOptions
-from gpt_mesh.sampling.prompts import Encoded, Prompt, Prompts
+from gpt_mesh.sampling.prompts import EncodedPrompt, Prompt, Prompts
 from gpt_mesh.sampling.sample import Sample
 
 _STREAMED_STEPS = 4
@@ -60,7 +60,7 @@ class Sampler:
                         listener(index, text)
         return [sample.result() for sample in samples]
 
-    def _encoded(self, prompt: Prompt) -> Encoded:
+    def _encoded(self, prompt: Prompt) -> EncodedPrompt:
         encoded, context = self._prompts.of(prompt), self._model.context
         if len(ids := encoded.ids) > context:
             note(f"The prompt has {len(ids):,} tokens and the context {context:,}, so only its end is used.")
@@ -87,7 +87,7 @@ class Sampler:
             fed = {"steps": np.array(steps, np.int32), "numbers": numbers}
             outputs = self._run(decoder.extend, [fed | {"state": state} for state in states], decoder.stages)
             drawn, states = outputs[0][0], [state for _, state in outputs]
-            del outputs  # Or the old cache would outlive its successor's making.
+            del outputs  # They hold the cache, which must be freed before another is made.
             yield drawn.numpy()[:, :steps]
 
     def _rounded_up(self, size: int) -> int:

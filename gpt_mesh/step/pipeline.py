@@ -28,7 +28,7 @@ from gpt_mesh.mesh.spmd import Slice
 from gpt_mesh.mesh.stacks import Rows
 from gpt_mesh.ops.graph import needed_of
 from gpt_mesh.ops.operation import DeviceContext, slice_shape, value_of
-from gpt_mesh.ops.scan import Carry, Loop, Saved, grouped, lower_all
+from gpt_mesh.ops.scan import Carry, LayerLoop, Saved, grouped, lower_all
 from gpt_mesh.ops.weights import AccumulateGrad
 from gpt_mesh.placement.weights import DeviceWeights
 from gpt_mesh.step.graph import TrainingGraph
@@ -47,9 +47,7 @@ def shares_ends(layout: Layout) -> bool:
 class _State(NamedTuple):
     output: tf.Tensor  # Of this stage's last forward pass.
     gradient: tf.Tensor  # The same for the backward pass.
-    received: tuple[
-        tf.Tensor, tf.Tensor
-    ]  # The output of the stage before, and the gradient of the stage after.
+    received: tuple[tf.Tensor, tf.Tensor]  # The output of the stage before, and the next one's gradient.
     dy: tf.Tensor  # The head's gradient.
     saved: list[Rows]  # A ring of the activations of the last few ticks.
     stacks: dict[str, Any]  # The totals of the layers' gradients, as rows.
@@ -74,10 +72,10 @@ class Pipeline:
         self._count, self._shares_ends = graph.batching.count, shares_ends(device.layout)
         self._slots = in_flight(self._last + 1, self._count)
 
-        items = grouped(graph.graph.needed([graph.losses]), [graph.losses])
-        self._outside = [item for item in items if not isinstance(item, Loop)]
+        items = grouped(graph.graph.needed(graph.outputs), graph.outputs)
+        self._outside = [item for item in items if not isinstance(item, LayerLoop)]
         # There is no backward loop if only the head trains.
-        self._forward, *self._backward = (item for item in items if isinstance(item, Loop))
+        self._forward, *self._backward = (item for item in items if isinstance(item, LayerLoop))
         self._passes = self._forward.count(device.layout)
         end = items.index(self._backward[0]) if self._backward else len(items)
         self._head_uses, self._embedding_uses = (
@@ -85,7 +83,7 @@ class Pipeline:
         )
 
     def run(self) -> tuple[tf.Tensor, DeviceWeights]:
-        """The summed loss, and the gradient of `scale` times that."""
+        """The sums of the loss and the metrics, and the gradient of `scale` times the loss."""
         last, count = self._last, self._count
         parts = [(self._layers_forward, 0, count + last), (self._head, last, count + last)]
         parts += [(self._layers_backward, last, count + 2 * last)] * len(self._backward)
@@ -120,7 +118,7 @@ class Pipeline:
         totals = {
             name: tf.zeros(graph.weights[name].slice_shape) for name in graph.trained if name not in stacks
         }
-        return _State(x, x, (x, x), x, saved, stacks, totals, tf.zeros([]))
+        return _State(x, x, (x, x), x, saved, stacks, totals, tf.zeros([len(graph.outputs)]))
 
     def _layers_forward(self, tick: tf.Tensor, state: _State) -> _State:
         loop, (embedded,) = self._forward, self._forward.enter.inputs
@@ -138,8 +136,9 @@ class Pipeline:
         graph, run = self._graph, self._context(tick - self._last, state.totals, counts)
         wanted = [loop.enter.inputs[0] for loop in self._backward]
         given = {self._forward.exit.outputs[0]: Slice(self._of_stage(state.output, self._last))}
-        lowering = self._lower(run, [graph.losses, *wanted], given, self._head_uses)
-        loss = graph.total(self._device, value_of(lowering, graph.losses), self._batch_at(tick - self._last))
+        lowering = self._lower(run, [*graph.outputs, *wanted], given, self._head_uses)
+        outputs = [value_of(lowering, x) for x in graph.outputs]
+        loss = graph.totals(self._device, outputs, self._batch_at(tick - self._last))
         dy = value_of(lowering, wanted[0]) if wanted else state.dy
         return state._replace(dy=dy, totals=run.weights.gradients, loss=state.loss + counts * loss)
 

@@ -10,6 +10,7 @@ from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.programs import Ref
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.mesh.variables import Sharding
+from gpt_mesh.objectives.objective import DeviceBatch
 from gpt_mesh.optim import Step, Update, apply_updates
 from gpt_mesh.placement.buckets import BucketedWeights
 from gpt_mesh.placement.weights import DeviceWeights, cast_once, optimizer_only_shards
@@ -27,16 +28,18 @@ class TrainStep:
         self._graph, self._config, self._storage = graph, graph.config, graph.storage
         self._batching, self._parameters = graph.batching, graph.trained
         names = [name for parameter in graph.trained.values() for name in parameter.names]
-        self.logged = names if graph.config.optimizer.log_grads else []
+        self._logged = names if graph.config.optimizer.log_grads else []
+        self.metric_names = [*graph.objective.declared.metrics, *(f"grad_norm/{x}" for x in self._logged)]
         # Variables that no checkpoint holds.
         is_scaled = graph.precision == "float16"
         self.scratch = {_OVERFLOWED: Sharding(graph.storage.layout, (), (), ())} if is_scaled else {}
 
     def signature(self) -> dict[str, tf.TensorSpec]:
         rows, n_ctx = self._batching.size, self._config.model.n_ctx
-        return dict.fromkeys(self._graph.boundary_columns, tf.TensorSpec([rows, n_ctx], tf.int32)) | {
+        shapes = self._graph.objective.declared.shapes(n_ctx)
+        return {name: tf.TensorSpec([rows, *shape]) for name, shape in shapes.items()} | {
+            **dict.fromkeys(self._graph.boundary_columns, tf.TensorSpec([rows, n_ctx], tf.int32)),
             "ids": tf.TensorSpec([rows, n_ctx + 1], tf.int32),
-            "weights": tf.TensorSpec([rows, n_ctx]),
             "rng_key": tf.TensorSpec([], tf.int32),
             "scalars": tf.TensorSpec([len(Scalars._fields)]),
         }
@@ -44,11 +47,17 @@ class TrainStep:
     def __call__(
         self, device: Device, state: Mapping[str, Any], inputs: Mapping[str, tf.Tensor]
     ) -> tf.Tensor:
-        scalars, inputs = Scalars.unpack(inputs["scalars"]), self._graph.prepared(device, inputs)
-        tokens = tf.maximum(device.sum(tf.reduce_sum(inputs["weights"]), self._storage.batch_axes), 1.0)
-        loss, weights = self._accumulate(device, state, inputs, scalars.loss_scale / tokens)
+        rows, axes = dict(inputs), self._storage.batch_axes
+        scalars, key = Scalars.unpack(rows.pop("scalars")), rows.pop("rng_key")
+        first = device.index(axes) * device.layout.share(self._config.batch_size)
+        batch = self._graph.objective.prepare(
+            rows | {"sequence_ids": first + tf.range(self._batching.size)}, key
+        )
+        normalizer = device.sum(tf.reduce_sum(batch["weights"]), axes)
+        normalizer = tf.where(normalizer > 0, normalizer, 1.0)
+        totals, weights = self._accumulate(device, state, batch, key, scalars.loss_scale / normalizer)
         gradients = weights.summed_gradients(self._parameters)
-        metrics = self._metrics(device, loss, tokens, gradients, scalars)
+        metrics = self._metrics(device, totals, normalizer, gradients, scalars)
 
         limit = self._config.optimizer.gradient_clipping
         scale = (limit / tf.maximum(metrics.grad_norm, limit) if limit else 1.0) / scalars.loss_scale
@@ -61,14 +70,14 @@ class TrainStep:
         return metrics.pack()
 
     def _accumulate(
-        self, device: Device, state: Mapping[str, Any], inputs: Mapping[str, tf.Tensor], scale: tf.Tensor
+        self,
+        device: Device,
+        state: Mapping[str, Any],
+        rows: DeviceBatch,
+        rng_key: tf.Tensor,
+        scale: tf.Tensor,
     ) -> tuple[tf.Tensor, DeviceWeights]:
-        size, count = self._batching.micro_batch, self._batching.count
-        share = device.layout.share(self._config.batch_size)
-        columns = "ids", "targets", "weights", *self._graph.boundary_columns
-        rows = {name: inputs[name] for name in columns if name in inputs}
-        rows["sequence_ids"] = tf.range(size * count) + device.index(self._storage.batch_axes) * share
-        key = {"rng_key": inputs["rng_key"]}
+        size, count, key = self._batching.micro_batch, self._batching.count, {"rng_key": rng_key}
 
         def part(index: int | tf.Tensor) -> dict[str, tf.Tensor]:
             batch = {
@@ -86,11 +95,11 @@ class TrainStep:
             return Pipeline(self._graph, device, state, part, scale).run()
         if count == 1:
             return lowered(
-                rows | key, BucketedWeights(device, self._storage, state, self._graph.gradient_order)
+                {**rows, **key}, BucketedWeights(device, self._storage, state, self._graph.gradient_order)
             )
 
         if self._batching.concurrent:
-            cast = cast_once(self._storage, state, self._graph.graph.needed([self._graph.losses]))
+            cast = cast_once(self._storage, state, self._graph.graph.needed(self._graph.outputs))
             losses, each = zip(*(add(part(index), {}, cast) for index in range(count)), strict=True)
             totals = {name: _sum([weights.gradients[name] for weights in each]) for name in self._parameters}
             return tf.add_n(losses), DeviceWeights(device, self._storage, state, totals)
@@ -102,11 +111,12 @@ class TrainStep:
                 return index + 1, total + loss, weights.gradients
 
         zeros = {name: tf.zeros(self._graph.weights[name].slice_shape) for name in self._parameters}
-        _, loss, gradients = jit.loop(lambda index, *_: index < count, body, (0, 0.0, zeros))
+        start = 0, tf.zeros([len(self._graph.outputs)]), zeros
+        _, loss, gradients = jit.loop(lambda index, *_: index < count, body, start)
         return loss, DeviceWeights(device, self._storage, state, gradients)
 
     def _metrics(
-        self, device: Device, loss: tf.Tensor, tokens: tf.Tensor, gradients: dict, scalars: Scalars
+        self, device: Device, totals: tf.Tensor, normalizer: tf.Tensor, gradients: dict, scalars: Scalars
     ) -> Metrics:
         """Sums over all devices. A value that several of them hold is first divided among them."""
         layout, parameters = device.layout, self._parameters.values()
@@ -115,11 +125,14 @@ class TrainStep:
         )
         squares = tf.concat([_squares(device, gradients[p.name], len(p.layers)) for p in parameters], 0)
         squares /= tf.constant(copies, tf.float32)
-        loss *= layout.count(layout.axes_of("batch", "sequence")) / layout.size
-        parts = [loss, scalars.stop, tf.reduce_sum(squares), squares[: len(self.logged)]]
-        loss, stop, square, squares = device.sum_each(parts, [layout.split_axes] * len(parts))
-        norm, norms = (tf.sqrt(x) / scalars.loss_scale for x in (square, squares))
-        return Metrics(loss / tokens, stop, norm, norms)
+        totals *= layout.count(layout.axes_of("batch", "sequence")) / layout.size
+        parts = [totals, scalars.stop, tf.reduce_sum(squares), squares[: len(self._logged)]]
+        totals, stop, square, squares = device.sum_each(parts, [layout.split_axes] * len(parts))
+        means, (norm, norms) = (
+            totals / normalizer,
+            (tf.sqrt(x) / scalars.loss_scale for x in (square, squares)),
+        )
+        return Metrics(means[0], stop, norm, tf.concat([means[1:], norms], 0))
 
     def _update(
         self, device: Device, state: Mapping[str, Any], gradients: Mapping[str, tf.Tensor], step: Step

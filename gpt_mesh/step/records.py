@@ -32,19 +32,15 @@ class Metrics(NamedTuple):
     loss: Any
     stop: Any  # Some process wants to stop.
     grad_norm: Any
-    grad_norms: Any  # With `log_grads`, each parameter's: a vector in the step, and by name on the host.
+    more: Any  # The objective's metrics, and those of `log_grads`: a vector in the step, by name on the host.
 
     def pack(self) -> tf.Tensor:
-        return tf.concat([[self.loss, self.stop, self.grad_norm], self.grad_norms], 0)
+        return tf.concat([[self.loss, self.stop, self.grad_norm], self.more], 0)
 
     @classmethod
     def unpack(cls, vector: np.ndarray, names: Sequence[str]) -> "Metrics":
-        loss, stop, norm, *norms = vector.tolist()
-        return cls(loss, bool(stop), norm, dict(zip(names, norms, strict=True)))
-
-    @classmethod
-    def size(cls, names: Sequence[str]) -> int:
-        return len(cls._fields) - 1 + len(names)
+        loss, stop, norm, *more = vector.tolist()
+        return cls(loss, bool(stop), norm, dict(zip(names, more, strict=True)))
 
     @property
     def is_finite(self) -> bool:

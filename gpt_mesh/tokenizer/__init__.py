@@ -2,5 +2,3 @@
 
 from gpt_mesh.tokenizer.loading import load_tokenizer
 from gpt_mesh.tokenizer.tokenizer import Tokenizer
-
-__all__ = ["Tokenizer", "load_tokenizer"]

@@ -11,9 +11,9 @@ from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from gpt_mesh.config import limits
+from gpt_mesh.documents.messages import Message
 from gpt_mesh.errors import InputError, RunError
 
-Message = dict[str, Any]
 T = TypeVar("T")
 
 

@@ -60,9 +60,8 @@ class Turns:
         self, messages: list[Message], tools: list[Any] | None, places: list[int], reach: int
     ) -> Task[list[Turn] | None]:
         """None where a turn needs its whole prompt, or the template objects to the gap."""
-        gap = (
-            max(0, places[0] - 2 * reach - 1) // 2 * 2
-        )  # An even one keeps each message's place odd or even.
+        # An even one keeps each message's place odd or even.
+        gap = max(0, places[0] - 2 * reach - 1) // 2 * 2
         kept = messages[:reach] + messages[reach + gap : places[-1] + 1]
         try:
             turns = yield from self._stretch(kept, tools, [place - gap for place in places])
@@ -108,9 +107,8 @@ class Turns:
             return head, through[len(head) :] if through.startswith(head) else ""
         opening, thought = "".join(self._controls.pattern.split(prompt)[-2:]), ""
         before, is_found, between = head.rpartition(opening)
-        if is_found and self._dialect.first_head.endswith(
-            opening + between
-        ):  # Only the earlier turns differ.
+        # Only the earlier turns differ.
+        if is_found and self._dialect.first_head.endswith(opening + between):
             head = before + opening
         elif prompt.rstrip().endswith(THINK):  # The model has to close this before it answers.
             content = message["content"] if isinstance(message["content"], str) else ""

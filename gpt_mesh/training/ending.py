@@ -10,9 +10,7 @@ from gpt_mesh.config.run import LENGTHS
 from gpt_mesh.console import note
 from gpt_mesh.errors import RunError
 from gpt_mesh.inputs import Inputs
-from gpt_mesh.session import Session
-from gpt_mesh.training.hooks.best import stops_early
-from gpt_mesh.training.hooks.health import Health
+from gpt_mesh.training.state import TrainState, stops_early
 
 
 def confirm_finished(inputs: Inputs, has_input_fn: bool) -> bool:
@@ -22,7 +20,7 @@ def confirm_finished(inputs: Inputs, has_input_fn: bool) -> bool:
     progress = last.progress if last else Progress()
     if isinstance(last, native.Checkpoint):
         changes = settings.changed_settings(config, last, only_numeric=True)
-        if not has_input_fn and progress.data_fingerprint not in (None, inputs.corpus.fingerprint):
+        if not has_input_fn and progress.data_fingerprint not in (None, inputs.data.corpus.fingerprint):
             changes.append("other datasets")
         if changes:
             problem = (
@@ -50,24 +48,26 @@ def saved(config: Config, progress: Progress, is_out_of_time: bool) -> str:
     return f"{reason}Step {progress.step} is saved in {config.model_path}.{_kept(config, progress)}"
 
 
-def diverged(session: Session, health: Health) -> RunError:
+def diverged(state: TrainState) -> RunError:
     """Moves aside the checkpoints whose weights gave bad losses, so that the run resumes from a healthy one."""
-    model_path, since, start = session.config.model_path, health.bad_since or 0, session.inputs.progress
+    model_path, health, start = state.config.model_path, state.health, state.model.inputs.progress
+    since = health.step - health.bad_steps  # The first step whose weights gave a bad loss.
+    before = f", after {health.bad_steps - 1} more bad steps" * (health.bad_steps > 1)
     # If the first step after a resume was bad, a new setting is likelier at fault than the checkpoint.
     is_unsure = 0 < since == start.step
     steps = native.checkpoint_steps(model_path)
     healthy = [step for step in steps if step < since + is_unsure]
-    for step in steps[len(healthy) :] if session.machine.devices.is_chief else []:
+    for step in steps[len(healthy) :] if state.mesh.devices.is_chief else []:
         set_aside(native.folder_of(model_path, step), "diverged")
-    session.model.mesh.sum_over_processes(0)  # A launcher may kill all processes when the first one exits.
+    state.mesh.sum_over_processes(0)  # A launcher may kill all processes when the first one exits.
     place = "It has no healthy checkpoint, so it starts again."
     if healthy:
         place = f"It resumes from {native.folder_of(model_path, healthy[-1])}."
         place += " If its first step is bad again, remove that checkpoint too." * is_unsure
     place += " Checkpoints of the diverged steps are renamed *.diverged." * (healthy != steps)
     return RunError(
-        f"{health.symptom}, so the run has diverged. Run it again with a lower lr (it was {health.lr:.3g}), "
-        f"more warmup_steps, gradient_clipping=1 or precision=float32. {place}"
+        f"Step {health.step}: {health.symptom}{before}, so the run has diverged. Run it again with a lower lr "
+        f"(it was {health.lr:.3g}), more warmup_steps, gradient_clipping=1 or precision=float32. {place}"
     )
 
 

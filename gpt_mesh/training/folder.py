@@ -19,7 +19,7 @@ RECORD = "run.json"
 def check(inputs: Inputs) -> None:
     """Refuses a folder that is not this run's, before anything in it is touched."""
     folder = inputs.config.model_path
-    if inputs.saved_step() != inputs.step:
+    if inputs.saved_step() != inputs.progress.step:
         raise InputError(
             f"{folder}: another run saved there a moment ago. Run the command again to go on from it."
         )

@@ -20,9 +20,6 @@ class Intervals:
         bounds = (profile[0] - 1, profile[1]) if profile else ()
         return cls(run.steps_per_checkpoint, run.eval_interval, run.steps_per_sample, bounds)
 
-    def steps_left(self, step: int) -> list[int]:
-        """For each interval, how many steps after `step` it next ends."""
-        return [every - step % every for every in (self.save, self.evaluate, self.sample) if every]
-
     def pauses_at(self, step: int) -> bool:
-        return step in self.profile_bounds or 1 in self.steps_left(step - 1)
+        periods = (self.save, self.evaluate, self.sample)
+        return step in self.profile_bounds or any(every and step % every == 0 for every in periods)

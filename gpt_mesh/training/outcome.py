@@ -6,38 +6,39 @@ from typing import Any
 
 import numpy as np
 
+from gpt_mesh.loaded import Model
 from gpt_mesh.sampling.options import SamplingOptions
-from gpt_mesh.session import Session
 from gpt_mesh.training.hooks.periodic import sample_text
+from gpt_mesh.training.state import TrainState
 
 _REPLY_TOKENS = 200
 _SHOWN_CHARACTERS = 600
 _ROWS_TRIED = 64  # In a mixture, most may be plain text.
 
 
-def lines(session: Session, metrics: dict[str, Any]) -> list[str]:
+def lines(state: TrainState, metrics: dict[str, Any]) -> list[str]:
     """`metrics` are the last step's. All processes must call it."""
-    found, run = [], session.config.run
+    found, model, run = [], state.model, state.config.run
     if (after := metrics.get("eval_loss")) is not None:
-        before = session.progress.eval_loss_before
+        before = state.progress.eval_loss_before
         found.append(
             f"held-out loss {after:.4f}" if before is None else f"held-out loss {before:.4f} -> {after:.4f}"
         )
         if before is not None and after > before:
-            session.say("Tuning made the held-out loss worse. Try a lower lr or fewer train_epochs.")
-    if run.init_from and (prompt := _prompt(session)):
+            state.note("Tuning made the held-out loss worse. Try a lower lr or fewer train_epochs.")
+    if run.init_from and (prompt := _prompt(model)):
         options = SamplingOptions(temperature=0, max_new_tokens=_REPLY_TOKENS)
-        text = session.inputs.tokenizer.decode(prompt)
+        text = model.inputs.data.tokenizer.decode(prompt)
         shown = "..." * (len(text) > _SHOWN_CHARACTERS) + text[-_SHOWN_CHARACTERS:]
-        found.append(f"prompt:\n{shown.rstrip()}\nreply:\n{session.sample([prompt], options)[0]['text']}")
+        found.append(f"prompt:\n{shown.rstrip()}\nreply:\n{model.sample([prompt], options)[0]['text']}")
     elif run.steps_per_sample:
-        found.append(f"sample:\n{sample_text(session)}")
+        found.append(f"sample:\n{sample_text(model)}")
     return found
 
 
-def _prompt(session: Session) -> list[int] | None:
+def _prompt(model: Model) -> list[int] | None:
     """The ids before the first answer in the held-out data, or failing that in the training data."""
-    corpus, n_vocab = session.inputs.corpus, session.config.model.vocab_size
+    corpus, n_vocab = model.inputs.data.corpus, model.config.model.vocab_size
     if not corpus.has_examples:
         return None
     rows = (
@@ -45,6 +46,6 @@ def _prompt(session: Session) -> list[int] | None:
     )
     with contextlib.closing(rows):
         for row in itertools.islice(rows, _ROWS_TRIED):
-            if row.firsts is not None:
-                return row.ids[0, : np.flatnonzero(row.weights[0])[0] + 1].tolist()
+            if "firsts" in row and row["firsts"].any():
+                return row["ids"][0, : np.flatnonzero(row["weights"][0])[0] + 1].tolist()
     return None

@@ -2,130 +2,166 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from gpt_mesh.checkpoint import lookup, native
+from gpt_mesh import files
 from gpt_mesh.checkpoint.native.writing import Saver
 from gpt_mesh.config import size
-from gpt_mesh.data import Batch, input_fn_batches
+from gpt_mesh.data.batches import Batches, input_fn_batches
 from gpt_mesh.errors import InputError
-from gpt_mesh.held_out import InputFn
+from gpt_mesh.evaluating import InputFn
 from gpt_mesh.hook import Hook
+from gpt_mesh.inputs import Inputs
+from gpt_mesh.loaded import boundaries_of
 from gpt_mesh.mesh.faults import plain_errors
+from gpt_mesh.mesh.hardware import host_memory
 from gpt_mesh.planning import advice
+from gpt_mesh.planning.machine import Machine
 from gpt_mesh.planning.plan import make_plan
-from gpt_mesh.session import Session
-from gpt_mesh.training import ending, folder, summary
-from gpt_mesh.training.hooks.best import stops_early
+from gpt_mesh.planning.precision import with_safe_precision
+from gpt_mesh.training import ending, folder, history, preflight, summary
+from gpt_mesh.training.hooks import metrics_log, utilization
 from gpt_mesh.training.hooks.deadline import Deadline
-from gpt_mesh.training.hooks.health import Health
-from gpt_mesh.training.hooks.standard import hooks_of
+from gpt_mesh.training.hooks.display import Display
+from gpt_mesh.training.hooks.events import EventFile
+from gpt_mesh.training.hooks.observer import Observer
+from gpt_mesh.training.hooks.periodic import Evaluate, PrintSample
+from gpt_mesh.training.hooks.plot import LossPlot
+from gpt_mesh.training.hooks.profile import Profile
+from gpt_mesh.training.hooks.saving import Save
+from gpt_mesh.training.hooks.user import UserHooks
+from gpt_mesh.training.hooks.wandb import WeightsAndBiases
 from gpt_mesh.training.lock import locked
 from gpt_mesh.training.loop import Loop
-from gpt_mesh.training.trainer import Trainer
+from gpt_mesh.training.state import TrainState
 
 
 class Run:
-    """Keeps the compiled step from one call of `train` to the next."""
+    """Keeps the state and the compiled step from one call of `train` to the next."""
 
-    def __init__(self, session: Session) -> None:
-        config, hardware = session.inputs.training_config, session.machine.hardware
+    def __init__(self, inputs: Inputs) -> None:
+        self._machine = machine = Machine(inputs.config)
+        self.inputs = inputs = with_safe_precision(inputs, machine, trains=True)
+        config, hardware = preflight.step_config(inputs), machine.hardware
         if hardware.memory and config.mesh.check_memory:
             size.check_memory(config.model, hardware.memory * hardware.count)
-        self._session, self._plan = session, make_plan(config, hardware)
-        self._is_chief, self._has_started = session.machine.devices.is_chief, False
-        if not self._plan.fits and session.config.mesh.check_memory:
+        self._plan, self._is_chief = make_plan(config, hardware), machine.devices.is_chief
+        if not self._plan.fits and config.mesh.check_memory:
             raise InputError(advice.misfit_message(self._plan))
         # Advice is for a new run only, since each alternative is another plan to make.
-        if self._is_chief and not session.step and (faster := advice.speedup(self._plan)):
-            session.say(advice.speedup_message(*faster))
+        if self._is_chief and not inputs.progress.step and (faster := advice.speedup(self._plan)):
+            machine.devices.note(advice.speedup_message(*faster))
+        self.state: TrainState | None = None  # Once the run holds its folder.
+        self.evaluations: dict[str, dict[str, Any]] = {}  # The latest result of each task.
 
     @contextlib.contextmanager
     def open(
         self, input_fn: InputFn | None, last_step: int, user_hooks: Sequence[Hook], started: float
     ) -> Iterator[Loop]:
         """Holds the folder, and yields a loop that is ready to run. `max_hours` counts from `started`."""
-        session, config = self._session, self._session.config
+        inputs, config = self.inputs, self.inputs.config
         with contextlib.ExitStack() as held:
             if self._is_chief:
                 held.enter_context(locked(config.model_path))
             held.enter_context(plain_errors())
-            if not self._has_started:
-                self._start()
+            self.state = state = self.state or self._start()
             if input_fn is None:
-                self._adopt_data()
-            session.say(summary.describe(session, self._plan, input_fn is not None, last_step))
+                state.adopt_data(inputs.data.corpus.fingerprint, inputs.data.corpus.held_out_fingerprint)
+            state.note(
+                summary.describe(inputs, self._plan, input_fn is not None, state.progress.step, last_step)
+            )
             if self._is_chief:
-                folder.prepare(config, session.progress, session.inputs.train_steps)
-            batches = held.enter_context(contextlib.closing(self._batches(input_fn)))
+                folder.prepare(config, state.progress, self._plan.config.run.train_steps)
+            batches = held.enter_context(contextlib.closing(self._batches(state, input_fn)))
             held.callback(self._saver.wait)
-            health, deadline = Health(session), Deadline(session, started, self.trainer.steps_per_call)
-            hooks = [*hooks_of(session, self._plan, self._saver, last_step, health, user_hooks), deadline]
-            loop = Loop(self.trainer, config, session.progress, batches, last_step, hooks)
-            loop.is_over = lambda: health.has_diverged or stops_early(config, session.progress)
-            loop.is_late = lambda: deadline.is_near
-            yield loop
-            if not loop.was_cut_short:
-                health.judge_last_step()
-            if health.has_diverged:
-                raise ending.diverged(session, health)
-        session.is_out_of_time = loop.was_cut_short and not loop.received
+            hooks = [*self._evaluations(state, last_step), Save(state, self._saver, last_step)]
+            hooks += [*(self._watchers(state, last_step) if self._is_chief else []), Deadline(state, started)]
+            if config.run.steps_per_sample:
+                hooks.append(PrintSample(state.model, config.run.steps_per_sample, last_step))
+            yield (loop := Loop(state, batches, last_step, hooks, UserHooks(user_hooks)))
+            if state.health.has_diverged(is_last=not loop.was_cut_short):
+                raise ending.diverged(state)
         if self._is_chief:
-            session.say(ending.saved(config, session.progress, session.is_out_of_time))
+            state.note(ending.saved(config, state.progress, loop.was_cut_short and not loop.received))
 
-    def _start(self) -> None:
-        session, inputs = self._session, self._session.inputs
+    def _start(self) -> TrainState:
+        inputs, graph = self.inputs, self._plan.graph
         if self._is_chief:
             folder.check(inputs)
-        eos_id, tokenizer = inputs.masking_eos_id, inputs.known_tokenizer
-        session.start_training(self._plan)
-        self.trainer = Trainer(self._plan.graph, session.model.mesh, session.state, eos_id)
-        frozen = [name for name in self._plan.graph.parameters if name not in self._plan.graph.trained]
+        tokenizer = inputs.data.tokenizer_if_known()
+        state = TrainState(inputs, self._machine, self._plan, boundaries_of(inputs))
+        frozen = [name for name in graph.parameters if name not in graph.trained]
+        resumed = state.resumed.path if state.resumed else None
         self._saver = Saver(
-            session.model.mesh, session.state, session.config, tokenizer, frozen, session.resumed
+            state.mesh, state.variables, inputs.config, tokenizer, frozen, resumed, self._has_room
         )
-        if session.resumed and native.is_complete(session.resumed):
-            self._recall_best(native.Checkpoint.open(session.resumed))
-        if inputs.has_new_held_out:
-            self._forget_best()
-        self._has_started = True
+        if preflight.has_new_held_out(inputs):
+            state.forget_best()
+        return state
 
-    def _recall_best(self, resumed: native.Checkpoint) -> None:
-        progress = self._session.progress
-        if progress.best_step is None and (best := lookup.best_of(resumed)):  # An earlier release's run.
-            progress.best_step, progress.best_loss = best.progress.step, best.progress.eval_loss
-
-    def _forget_best(self) -> None:
-        progress = self._session.progress
-        if progress.best_step is not None:
-            self._session.say(
-                f"The held-out data is new, so step {progress.best_step} is no longer kept as the best."
+    @property
+    def _has_room(self) -> bool:
+        """Whether the host's memory holds a snapshot of all that trains."""
+        graph, count = self._plan.graph, self._machine.devices.count
+        shardings = [*(graph.weights[name] for name in graph.trained), *graph.slots.values()]
+        if self._machine.devices.is_cpu:
+            return (
+                count * (self._plan.estimate.memory + sum(x.slice_bytes for x in shardings))
+                < 0.8 * host_memory()
             )
-        progress.best_step, progress.best_loss, progress.evals_since_best = None, None, 0
-        progress.eval_loss_before = None
+        return 4 * sum(4 * math.prod(x.shape) for x in shardings) < host_memory()
 
-    def _adopt_data(self) -> None:
-        session, fingerprint = self._session, self._session.inputs.corpus.fingerprint
-        if session.progress.data_fingerprint not in (None, fingerprint):
-            path = session.config.model_path
-            session.say(f"The training data is not what {path} was trained on. It is read from its start.")
-            session.progress.position, session.progress.first_loss = 0, None
-        session.progress.data_fingerprint = fingerprint
-        session.progress.held_out_fingerprint = session.inputs.corpus.held_out_fingerprint
-
-    def _batches(self, input_fn: InputFn | None) -> Generator[Batch, None, None]:
-        config, rows = self._session.config, self.trainer.local_rows
-        n_vocab, position = config.model.vocab_size, self._session.progress.position
+    def _batches(self, state: TrainState, input_fn: InputFn | None) -> Batches:
+        config, rows, position = state.config, state.trainer.local_rows, state.progress.position
+        n_vocab, shapes = (
+            config.model.vocab_size,
+            self._plan.graph.objective.declared.shapes(config.model.n_ctx),
+        )
         if input_fn is None:
-            batches = self._session.inputs.corpus.batches(position, config.batch_size, rows, n_vocab=n_vocab)
+            batches = self.inputs.data.corpus.batches(position, config.batch_size, rows, n_vocab=n_vocab)
         else:
-            batches = input_fn_batches(
-                input_fn(config), position, config.batch_size, rows, n_ctx=config.model.n_ctx, n_vocab=n_vocab
-            )
+            batches = input_fn_batches(input_fn(config), shapes, n_vocab, position, config.batch_size, rows)
         return _first_forever(batches) if config.data.overfit_batch else batches
 
+    def _evaluations(self, state: TrainState, last_step: int) -> list[Observer]:
+        run, model = state.config.run, state.model
+        # Tasks that were asked for are never left out: with no interval they run at the last step.
+        hooks = [
+            Evaluate(model, task, run.eval_interval or last_step, last_step, self.evaluations)
+            for task in run.benchmarks
+        ]
+        has_loss = run.eval_steps and run.eval_interval and self.inputs.data.has_held_out
+        if has_loss and (columns := model.scorer.objective.declared.columns):
+            state.note(f"The held-out data has no {', '.join(columns)}, so it is not evaluated.")
+        elif has_loss:
+            hooks.insert(0, Evaluate(model, "loss", run.eval_interval, last_step, self.evaluations))
+            if run.init_from and not state.progress.step:
+                state.begin_at(loss := hooks[0].run()["loss"])
+                state.note(f"step 0/{last_step} | eval_loss {loss:.4f}")
+        elif run.eval_steps and run.steps_per_eval and not hooks:
+            state.note(
+                "There is no held-out data, so steps_per_eval has nothing to evaluate. Set eval_datasets."
+            )
+        return [*hooks]
 
-def _first_forever(batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
+    def _watchers(self, state: TrainState, last_step: int) -> list[Observer]:
+        config, step, watching = state.config, state.progress.step, state.config.watching
+        path, every = config.model_path, config.run.steps_per_checkpoint
+        plot = LossPlot(path, every)
+        plot.recall(history.outline(files.join(path, metrics_log.NAME), state.progress))
+        hooks: list[Observer] = [Display(step, last_step), EventFile(path, step, every), plot]
+        if peak := utilization.peak_of(self._plan):
+            hooks.append(utilization.Utilization(config.model, peak))
+        if watching.wandb_project:
+            hooks.append(WeightsAndBiases(config))
+        if watching.profile_steps:
+            hooks.append(Profile(path, step, *watching.profile_steps, bool(state.mesh.devices.replicas)))
+        return hooks
+
+
+def _first_forever(batches: Batches) -> Batches:
     with contextlib.closing(batches):
         first = list(itertools.islice(batches, 1))
     yield from itertools.cycle(first)

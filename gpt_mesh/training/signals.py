@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from gpt_mesh import runtime
 from gpt_mesh.console import note
+from gpt_mesh.host import runtime
 
 _INSISTENT = (signal.SIGINT, signal.SIGTERM)
 # A hang-up never cuts a save short: a terminal that closes may send several, or follow a Ctrl-C.

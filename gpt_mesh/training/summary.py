@@ -5,32 +5,36 @@ import math
 from gpt_mesh.checkpoint.hugging_face.config import config_of
 from gpt_mesh.config import Config
 from gpt_mesh.errors import InputError
+from gpt_mesh.inputs import Inputs
 from gpt_mesh.planning import advice
 from gpt_mesh.planning.plan import Plan
-from gpt_mesh.session import Session
 
 
-def describe(session: Session, plan: Plan, has_input_fn: bool, last_step: int) -> str:
-    config, inputs, step = session.config, session.inputs, session.step
-    tokens, tokenizer, source = config.batch_size * config.model.n_ctx, inputs.known_tokenizer, inputs.source
+def describe(inputs: Inputs, plan: Plan, has_input_fn: bool, step: int, last_step: int) -> str:
+    config = inputs.config
+    tokens, tokenizer, source = (
+        config.batch_size * config.model.n_ctx,
+        inputs.data.tokenizer_if_known(),
+        inputs.source,
+    )
     micro = f" in {plan.batching.count} micro-batches" if plan.batching.count > 1 else ""
     micro += " side by side" * plan.batching.concurrent
     origin = f", resuming at step {step}" if step else f", from {source.path}" if source else ""
     trained = sum(math.prod(parameter.shape) for parameter in plan.graph.trained.values())
     trains = f", of which {trained:,} train" if trained < plan.estimate.parameters else ""
     sequences = (last_step - step) * config.batch_size
-    epochs = "" if has_input_fn else f", {sequences / inputs.corpus.sequences_per_epoch:,.2f} epochs"
+    epochs = "" if has_input_fn else f", {sequences / inputs.data.corpus.sequences_per_epoch:,.2f} epochs"
     warmup = f"; warm-up to step {config.optimizer.warmup_steps:,}" * (step < config.optimizer.warmup_steps)
     lines = {
         "devices": f"{plan.hardware.name}, {plan.precision}",
         "mesh": f"{plan.layout.mesh_shape}, layout {str(plan.layout) or 'none'}",
         "model": f"{config.run.init_from or config.name}, {plan.estimate.parameters:,} parameters{trains}",
-        "data": ("input_fn" if has_input_fn else inputs.corpus.description)
+        "data": ("input_fn" if has_input_fn else inputs.data.corpus.description)
         + (f"; tokenizer {tokenizer.name}" if tokenizer else ""),
         "steps": f"{last_step - step:,} of {config.batch_size} x {config.model.n_ctx} tokens{micro}, "
         f"{(last_step - step) * tokens:,} tokens in all{epochs}{warmup}",
         "rate": config.run.init_from and _rate(config),
-        "saves": config.run.init_from and _saves(session),
+        "saves": config.run.init_from and _saves(inputs),
         "folder": config.model_path + origin,
         "export": _export(config),
         "speed": advice.cost_of_determinism(plan),
@@ -44,10 +48,10 @@ def _rate(config: Config) -> str:
     return f"{settings.lr:g} for {settings.opt_name}, {decay}"
 
 
-def _saves(session: Session) -> str:
-    run, inputs = session.config.run, session.inputs
+def _saves(inputs: Inputs) -> str:
+    run = inputs.config.run
     saves = f"every {run.steps_per_checkpoint:,} steps" if run.steps_per_checkpoint else "at the end"
-    if run.eval_steps and run.eval_interval and inputs.has_data and inputs.corpus.has_held_out:
+    if run.eval_steps and run.eval_interval and inputs.data.has_held_out:
         return f"{saves}; evaluates every {run.eval_interval:,}"
     return saves
 

@@ -2,7 +2,6 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,19 +15,18 @@ from gpt_mesh.ops.random import key_of
 from gpt_mesh.optim import learning_rate
 from gpt_mesh.placement.boundaries import Boundaries
 from gpt_mesh.placement.model import pad_rows
-from gpt_mesh.step import repeat
 from gpt_mesh.step.graph import TrainingGraph
 from gpt_mesh.step.program import TrainStep
 from gpt_mesh.step.records import Metrics, Scalars
-from gpt_mesh.training import loss_scale
+from gpt_mesh.training.loss_scale import LossScale
 
 
 @dataclass(frozen=True)
 class Call:
-    """Steps that the devices take in one go: one for each batch of this process's rows."""
+    """A step that the devices are to take."""
 
-    batches: Sequence[Batch]
-    done: int  # The steps before them.
+    batch: Batch  # This process's rows.
+    done: int  # The steps before it.
     stop: bool = False
     data_wait_seconds: float = 0.0
 
@@ -48,16 +46,13 @@ class _Queued(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, graph: TrainingGraph, mesh: Mesh, state: State, eos_id: int | None) -> None:
-        """`eos_id` is for masking attention across documents."""
+    def __init__(self, graph: TrainingGraph, mesh: Mesh, state: State, boundaries: Boundaries) -> None:
         self.mesh, self._config, self._batching = mesh, graph.config, graph.batching
-        self._boundaries = Boundaries(eos_id, graph.config.data.restart_positions)
-        self._boundary_columns = graph.boundary_columns
+        self._boundaries, self._boundary_columns = boundaries, graph.boundary_columns
+        self.loss_scale = LossScale(Progress.loss_scale, 0)  # It is used only in float16.
         self._step, self._scales_loss = TrainStep(graph), graph.precision == "float16"
-        self.steps_per_call = repeat.steps_per_call(graph, mesh.devices.kind)
         scratch = {name: mesh.variable(sharding) for name, sharding in self._step.scratch.items()}
-        function = self._step if self.steps_per_call == 1 else repeat.repeated(self._step)
-        self._program = mesh.program(function, {**state, **scratch})
+        self._program = mesh.program(self._step, {**state, **scratch})
         self._queued: deque[_Queued] = deque()
         self._finished_at = 0.0
 
@@ -69,18 +64,18 @@ class Trainer:
 
     @property
     def queued_steps(self) -> int:
-        return sum(len(queued.call.batches) for queued in self._queued)
+        return len(self._queued)
 
-    def can_run_ahead(self, progress: Progress) -> bool:
+    def can_run_ahead(self) -> bool:
         """Whether another call may be queued now, before the result of the last is known."""
-        doubles_scale = self._scales_loss and loss_scale.doubles_next(progress)
+        doubles_scale = self._scales_loss and self.loss_scale.doubles_next
         return self.mesh.has_queue and len(self._queued) == 1 and not doubles_scale
 
-    def queue(self, call: Call, progress: Progress) -> None:
+    def queue(self, call: Call) -> None:
         now = time.perf_counter()
-        self._queued.append(_Queued(call, now, self._launch(call, progress, is_early=bool(self._queued))))
+        self._queued.append(_Queued(call, now, self._launch(call, is_early=bool(self._queued))))
 
-    def finish(self, progress: Progress) -> list[Result]:
+    def finish(self) -> Result:
         """Waits for the oldest call in the queue."""
         call, since, future = self._queued[0]
         output, finished_at = future.result()
@@ -90,17 +85,14 @@ class Trainer:
             redone = [] if self._metrics(output).is_finite else [queued.call for queued in self._queued]
             if redone:
                 self.abandon()
-            while loss_scale.back_off(progress, self._metrics(output)):
-                output, finished_at = self._launch(call, progress, is_early=False).result()
-            loss_scale.count_step(progress)
+            while self.loss_scale.back_off(self._metrics(output)):
+                output, finished_at = self._launch(call, is_early=False).result()
+            self.loss_scale.count_step()
             for later in redone:
-                self.queue(later, progress)
+                self.queue(later)
         seconds = finished_at - max(since - call.data_wait_seconds, self._finished_at)
-        self._finished_at, count = finished_at, len(call.batches)
-        return [
-            Result(self._metrics(row), self._rate(done), seconds / count, call.data_wait_seconds / count)
-            for done, row in enumerate(np.atleast_2d(output)[:count], call.done)
-        ]
+        self._finished_at = finished_at
+        return Result(self._metrics(output), self._rate(call.done), seconds, call.data_wait_seconds)
 
     def abandon(self) -> int:
         """Lets the queued calls end unseen. Returns their steps, which the variables may now include."""
@@ -109,20 +101,16 @@ class Trainer:
         self._queued.clear()
         return steps
 
-    def _launch(self, call: Call, progress: Progress, is_early: bool) -> Future:
-        scale = progress.loss_scale if self._scales_loss else 1.0
-        steps = [
-            self._feeds(batch, Scalars(done + 1, self._rate(done), scale, call.stop, is_early))
-            for done, batch in enumerate(call.batches, call.done)
-        ]
-        feeds = steps[0] if self.steps_per_call == 1 else repeat.stacked_feeds(steps, self.steps_per_call)
-        return self.mesh.queue(self._program, feeds)
+    def _launch(self, call: Call, is_early: bool) -> Future:
+        scale = self.loss_scale.value if self._scales_loss else 1.0
+        scalars = Scalars(call.done + 1, self._rate(call.done), scale, call.stop, is_early)
+        return self.mesh.queue(self._program, self._feeds(call.batch, scalars))
 
     def _feeds(self, batch: Batch, scalars: Scalars) -> list[dict[str, np.ndarray]]:
         """One step's inputs, for each local device."""
-        columns = {"ids": batch.ids, "weights": batch.weights}
+        columns = {name: x for name, x in batch.items() if name != "firsts"}
         if self._boundary_columns:
-            found = self._boundaries.columns(batch.ids[:, :-1], batch.firsts)
+            found = self._boundaries.columns(batch["ids"][:, :-1], batch.get("firsts"))
             columns |= {name: found[name] for name in self._boundary_columns}
         common = {
             "rng_key": np.array(key_of(self._config.run.seed, scalars.number), np.int32),
@@ -137,4 +125,4 @@ class Trainer:
         return learning_rate(self._config.optimizer, self._config.run.train_steps, done)
 
     def _metrics(self, output: np.ndarray) -> Metrics:
-        return Metrics.unpack(output, self._step.logged)
+        return Metrics.unpack(output, self._step.metric_names)

@@ -11,9 +11,9 @@ from hosts import finish, private_network
 from support import command, process
 
 from gpt_mesh.checking import checks
-from gpt_mesh.checking.trial import Trial
 from gpt_mesh.mesh import collectives, programs
 from gpt_mesh.ops.attention import blockwise
+from gpt_mesh.training.state import TrainState
 
 STANDARD = [
     "collectives",
@@ -71,7 +71,7 @@ def test_wrong_gradients_a_wrong_kernel_and_a_lost_checkpoint_each_fail(capsys, 
         lambda self, x, axes: total(self, x, axes) * (1.01 if np.prod(x.shape) > 999 else 1),
     )
     monkeypatch.setattr(blockwise, "forward", lambda *given: [x * 1.001 for x in forward(*given)])
-    monkeypatch.setattr(Trial, "resume", lambda self, folder: None)
+    monkeypatch.setattr(TrainState, "rewind", lambda self, source: None)
     only(monkeypatch, "attention", "float32", "resume")
     status, out, _ = command(capsys, "check", "device_count=2", "precision=float32")
     failed = [line.split()[1] for line in out.splitlines() if line.startswith("FAILED")]

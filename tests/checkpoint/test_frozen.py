@@ -148,7 +148,7 @@ def test_a_checkpoint_that_lacks_a_part_is_not_marked_and_displaces_none(one_dev
     monkeypatch.setattr(
         writing, "_write", lambda parts, prefix: write({x: y[1:] for x, y in parts.items()}, prefix)
     )
-    with pytest.raises(RunError, match=r"would not load.*lacks some or all of token_embedding"):
+    with pytest.raises(RunError, match=r"would not load.*lacks a tensor"):
         Estimator(config.replace(keep_checkpoints=1)).train(random_input_fn, max_steps=4)
     assert native.checkpoint_steps("run") == [3]
 
@@ -162,20 +162,13 @@ def test_nothing_is_pruned_for_a_checkpoint_that_is_lost(expected, lose):
 
 
 @pytest.mark.parametrize(
-    ("name", "damage", "is_mended"),
-    [
-        ("frozen.data-*", flip, True),
-        ("frozen.data-*", cut, True),
-        ("frozen.data-*", Path.unlink, False),
-        ("frozen.index", flip, False),
-    ],
+    ("name", "damage"),
+    [("frozen.data-*", flip), ("frozen.data-*", cut), ("frozen.data-*", Path.unlink), ("frozen.index", flip)],
 )
-def test_damaged_frozen_weights_come_back_from_init_from(expected, capsys, name, damage, is_mended):
+def test_damaged_frozen_weights_come_back_from_init_from(expected, capsys, name, damage):
     damage(newest(name))
     np.testing.assert_equal(tensors_of("run"), expected)
-    assert f"{'restored' if is_mended else 'read'} from {Path('theirs').resolve()}" in capsys.readouterr().err
-    if is_mended:
-        assert_all_hold(expected)
+    assert f"read from {Path('theirs').resolve()}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -188,16 +181,15 @@ def test_damaged_frozen_weights_come_back_from_init_from(expected, capsys, name,
         pytest.param(["sample", "run", "--max-new-tokens", "1"], marks=pytest.mark.long),
     ],
 )
-def test_each_command_restores_them(expected, capsys, arguments):
+def test_each_command_finds_them(expected, capsys, arguments):
     Path("text.txt").write_text("Some text to score.")
     flip(newest("frozen.data-*"))
     status, _, error = command(capsys, *arguments)
-    assert status == 0 and "before it" not in error, error
-    assert_all_hold(expected)
+    assert status == 0 and "before it" not in error and "frozen weights are read from" in error, error
 
 
-def test_a_run_goes_on_from_damage_that_cannot_be_mended_in_place_and_saves_them_anew(expected):
-    flip(newest("frozen.index"))
+def test_a_run_goes_on_from_damaged_frozen_weights_and_saves_them_anew(expected):
+    flip(newest("frozen.data-*"))
     Estimator.load("run", keep_checkpoints=1, train_steps=3).train(random_input_fn)
     assert_all_hold(expected, steps=[3])
 
@@ -214,11 +206,10 @@ def test_a_base_with_other_weights_is_not_taken_for_the_first(expected, capsys, 
     assert command(capsys, "inspect", "run")[0] == 2 and path.read_bytes() == damaged
 
 
-@pytest.mark.parametrize("name", ["frozen.data-*", "frozen.index"])
-def test_frozen_weights_of_version_2_that_were_drawn_come_back_from_the_seed(name):
+def test_frozen_weights_of_version_2_that_were_drawn_come_back_from_the_seed():
     shutil.copytree(ROOT / "tests/released/v2", ".", dirs_exist_ok=True)
     before = tensors_of("run")
-    flip(newest(name))
+    flip(newest("frozen.data-*"))
     np.testing.assert_equal(tensors_of("run"), before)
 
 

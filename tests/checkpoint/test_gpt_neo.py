@@ -10,7 +10,6 @@ from reference import Reference
 from support import SMALL, TWO_BY_TWO, metrics_of, random_ids, random_input_fn, relative_error, weights_of
 
 from gpt_mesh import Config, Estimator, InputError
-from gpt_mesh.estimator import session_of
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.model import parameters_of
 from gpt_mesh.tokenizer import load_tokenizer
@@ -221,7 +220,7 @@ def test_the_dataset_config_names_the_tokenizer_even_from_another_folder(monkeyp
     load_tokenizer("bytes").save(".")
     monkeypatch.chdir("configs")
     estimator = Estimator.load(tmp_path / "old", config=tmp_path / "old.json")
-    assert session_of(estimator).inputs.tokenizer.encode("Hi") == [72, 105]
+    assert estimator.inputs.data.tokenizer.encode("Hi") == [72, 105]
 
 
 @pytest.mark.parametrize(

@@ -169,7 +169,7 @@ def test_a_sharded_model_that_is_wholly_cached_loads_offline(tokenizer):
     program = """
 from gpt_mesh.inputs import Inputs
 inputs = Inputs.stored("hf:some/model", None, {})
-print([inputs.source.read("final_norm/gain", (32,), (slice(0, 32),)).tolist(), inputs.tokenizer.encode("To")])
+print([inputs.source.read("final_norm/gain", (32,), (slice(0, 32),)).tolist(), inputs.data.tokenizer.encode("To")])
 """
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": "hub"}
     output = subprocess.check_output([sys.executable, "-c", program], env=offline)
@@ -268,7 +268,7 @@ region = slice(5, 7), slice(2, 3), slice(0, 4)
 keys = inputs.source.read("layer_3/attention/key/weight", (768, 12, 64), region)
 heavy = [name for name in ("torch", "tensorflow") if name in sys.modules]
 path = inputs.source.tensors["transformer.wte.weight"].path
-print(json.dumps([keys.ravel().tolist(), inputs.tokenizer.encode("Hello world"), heavy, path]))
+print(json.dumps([keys.ravel().tolist(), inputs.data.tokenizer.encode("Hello world"), heavy, path]))
 """
     keys, ids, heavy, path = json.loads(subprocess.check_output([sys.executable, "-c", program]))
     with safetensors.safe_open(path, "np") as file:

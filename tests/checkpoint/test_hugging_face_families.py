@@ -14,7 +14,6 @@ from support import TWO_BY_TWO, gradients_of, perturbed, random_ids, relative_er
 from gpt_mesh import Config, Estimator, InputError
 from gpt_mesh.checkpoint import lookup
 from gpt_mesh.checkpoint.hugging_face.config import config_of, settings_of
-from gpt_mesh.estimator import session_of
 from gpt_mesh.export.weights import reader_of
 from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.shim import tf
@@ -63,7 +62,8 @@ def assert_same_scores(estimator, model):
     logits = logits_of(model)
     np.testing.assert_allclose(estimator.logits(IDS), logits, atol=1e-4)
     ids = np.concatenate([IDS, logits[:, -1:].argmax(-1)], 1)
-    losses, correct = session_of(estimator).scorer.score(ids)
+    scores = estimator.model.scorer.score_ends(ids.tolist(), [IDS.shape[1]] * len(ids))
+    _, losses, correct = zip(*sorted(scores, key=lambda score: score[0]), strict=True)
     logs = torch.tensor(logits).log_softmax(-1).numpy()
     np.testing.assert_allclose(losses, -np.take_along_axis(logs, ids[:, 1:, None], -1)[..., 0], atol=1e-4)
     np.testing.assert_array_equal(correct, logits.argmax(-1) == ids[:, 1:])
@@ -98,7 +98,7 @@ def test_capped_logits_are_scored_and_drawn_from():
 def test_a_family_trains_scores_and_samples_in_a_loop_on_any_layout(family, layout, compiled_kernels):
     model = saved(family, config={"num_hidden_layers": 4, "layer_types": None})
     estimator = Estimator.load("theirs", **LAYOUTS[layout], scan_layers=True)
-    assert any(variable.sharding.layers for variable in session_of(estimator).model.weights.values())
+    assert any(variable.sharding.layers for variable in estimator.model.placed.weights.values())
     assert_same_scores(estimator, model)
     assert_same_step(estimator, model)
     assert_same_text(estimator, model)

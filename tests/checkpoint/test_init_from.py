@@ -12,6 +12,7 @@ from checkpoint.test_hugging_face import IDS, logits_of, saved
 from support import TWO_BY_TWO, command, metrics_of, random_ids, random_input_fn, weights_of
 
 from gpt_mesh import Config, Estimator, InputError
+from gpt_mesh.checkpoint.vocabulary import Grown
 from gpt_mesh.inputs import Inputs
 from gpt_mesh.tokenizer import load_tokenizer
 
@@ -44,7 +45,7 @@ def test_a_rotary_model_trains_resumes_and_exports_with_a_longer_context_as_type
     assert metrics_of(run, "loss")[0] == pytest.approx(expected.item(), abs=1e-5)
 
     resumed = Inputs.of(config)
-    assert (resumed.step, resumed.config.model.structure()) == (1, run.config.model.structure())
+    assert (resumed.progress.step, resumed.config.model.structure()) == (1, run.config.model.structure())
     capsys.readouterr()
     assert Inputs.of(typed().replace(n_ctx=32, rotary_scaling=YARN)).resumes and not capsys.readouterr().err
     with pytest.raises(InputError, match="holds another model: its rotary_base is 100000"):
@@ -102,7 +103,7 @@ def test_the_shape_in_a_config_for_another_model_is_replaced_with_a_note(capsys)
     )
     inputs = Inputs.of(Config.load("other.json", init_from="theirs"))
     assert (inputs.config.n_layer, inputs.config.n_ctx, inputs.config.rotary_base) == (2, 16, 500)
-    assert inputs.tokenizer.n_vocab == 257
+    assert inputs.data.tokenizer.n_vocab == 257
     assert "n_layer, rotary_base" in capsys.readouterr().err
 
 
@@ -129,7 +130,7 @@ def test_a_tokenizer_with_a_token_more_grows_the_embedding_and_the_head():
 
     estimator.train(max_steps=1).export("out")
     assert np.abs(weights_of(estimator)["token_embedding"][257] - start).max() > 1e-6
-    assert Inputs.of(config).tokenizer.encode("a<tool>") == [97, 257]
+    assert Inputs.of(config).data.tokenizer.encode("a<tool>") == [97, 257]
     assert transformers.AutoTokenizer.from_pretrained("out").encode("a<tool>") == [97, 257]
     assert transformers.AutoModelForCausalLM.from_pretrained("out").lm_head.weight.shape == (258, 32)
 
@@ -142,8 +143,8 @@ def test_new_tokens_take_spare_rows_first_and_a_typed_n_vocab_adds_more():
         ({"tokenizer": "four", "n_vocab": 320}, 320),
     ]:
         inputs = Inputs.of(typed(**overrides)).reopened()
-        assert inputs.config.n_vocab == n_vocab and inputs.tokenizer.n_vocab > 257
-    rows = inputs.source.read("token_embedding", (320, 32), (slice(300, 302), slice(8, 16)))
+        assert inputs.config.n_vocab == n_vocab and inputs.data.tokenizer.n_vocab > 257
+    rows = Grown.of(inputs.source).read("token_embedding", (320, 32), (slice(300, 302), slice(8, 16)))
     np.testing.assert_allclose(rows, [model.lm_head.weight.mean(0)[8:16].tolist()] * 2, atol=1e-6)
 
 

@@ -1,20 +1,16 @@
-import errno
-import itertools
 import json
-import os
 import shutil
-from collections import deque
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support import TWO_BY_TWO, assert_same_bits, metrics_of, random_input_fn, small, trained, weights_of
 
-from gpt_mesh import Estimator, InputError
+from gpt_mesh import Estimator, Hook, InputError
 from gpt_mesh.checkpoint import native
-from gpt_mesh.checkpoint.native import bundle_index, local_bundle, writing
+from gpt_mesh.checkpoint.native import writing
 from gpt_mesh.checkpoint.source import DamagedError
-from gpt_mesh.estimator import session_of
 from gpt_mesh.mesh.shim import tf
 
 
@@ -57,7 +53,7 @@ def test_a_checkpoint_without_its_marker_is_moved_aside_and_made_again(one_devic
     config = one_device.copy("run", steps_per_checkpoint=2)
     Path("run/checkpoint-00000003/checkpoint.json").unlink()
     assert_same_bits(Estimator.load("run").train(random_input_fn), one_device.run())
-    assert session_of(Estimator(config)).inputs.step == 3
+    assert Estimator(config).inputs.progress.step == 3
     assert "checkpoint-00000003.damaged" in names_in("run")
 
 
@@ -99,7 +95,7 @@ def test_a_checkpoint_of_a_later_release_asks_for_an_upgrade(one_device):
 
 def test_the_last_few_and_the_best_are_kept(monkeypatch):
     losses = iter([5, 1, 4, 3, 3, 2])
-    monkeypatch.setattr("gpt_mesh.session.Session.evaluate", lambda *_: {"loss": next(losses)})
+    monkeypatch.setattr("gpt_mesh.evaluating.held_out_loss", lambda *_: {"loss": next(losses)})
     config = small(
         datasets="python-docs", train_steps=6, steps_per_checkpoint=1, keep_checkpoints=2, model_path="run"
     )
@@ -107,50 +103,49 @@ def test_the_last_few_and_the_best_are_kept(monkeypatch):
     assert names_in("run") == ["checkpoint-00000002", "checkpoint-00000005", "checkpoint-00000006"]
 
 
-@pytest.mark.parametrize("way", ["cached", "direct", "direct refused"])
-def test_a_bundle_that_we_write_ourselves_is_one_that_tensorflow_reads(monkeypatch, way):
-    monkeypatch.setattr(local_bundle, "_BUFFER_BYTES", 8192)
-    if way == "direct refused":
-        errors, write = [OSError(errno.EINVAL, "unaligned")], local_bundle._Cached._write_some
-
-        def refusing(self, content):
-            if errors and isinstance(self, local_bundle._Direct):
-                raise errors.pop()
-            return write(self, content)
-
-        monkeypatch.setattr(local_bundle._Cached, "_write_some", refusing)
-    rng = np.random.default_rng(0)
-    shapes = {"scalar": (), "whole": (5, 7), "long": (1_100_000,), "split/x": (9000, 3)}
-    values = {name: np.asarray(rng.normal(size=shape), np.float32) for name, shape in shapes.items()}
-    # The cuts lie on both sides of each size at which a number in a slice's key gets longer.
-    cuts = {"long": [0, 63, 64, 8191, 8192, 2**20 - 1, 2**20, 1_100_000], "split/x": [0, 128, 9000]}
-    pieces = deque()
-    for name, shape in shapes.items():
-        whole, edges = tuple(slice(0, size) for size in shape), cuts.get(name, [])
-        for region in [(slice(*pair), *whole[1:]) for pair in itertools.pairwise(edges)] or [whole]:
-            pieces.append(local_bundle.Piece(name, shape, region, tf.constant(values[name][region])))
-    local_bundle.write(pieces, "./ours", is_direct=way != "cached")
-    reader = tf.train.load_checkpoint("./ours")
-    np.testing.assert_equal({name: reader.get_tensor(name) for name in shapes}, values)
-    assert os.path.getsize("ours.data-00000-of-00001") == sum(x.nbytes for x in values.values())
-
-
-def test_verifying_finds_a_flipped_bit_in_any_tensor_that_tensorflow_wrote():
-    names = [
-        f"{'long name ' * 30}{index}" for index in range(12000)
-    ]  # Enough for several blocks in the index.
-    value = tf.constant([1.0])
-    tf.raw_ops.SaveV2(
-        prefix="./theirs", tensor_names=names, shape_and_slices=[""] * 12000, tensors=[value] * 12000
+def test_a_save_in_the_background_holds_its_own_step_though_training_has_gone_on(one_device, monkeypatch):
+    expected, write, gone_on = (
+        weights_of(one_device.run({"train_steps": 2})),
+        writing._write,
+        threading.Event(),
     )
-    assert os.path.getsize("theirs.index") > 1 << 18
-    bundle_index.verify("theirs")
-    data = Path("theirs.data-00000-of-00001")
-    content = data.read_bytes()
-    for at in 0, len(content) // 2, len(content) - 1:
-        data.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
-        with pytest.raises(DamagedError, match="does not match its checksum"):
-            bundle_index.verify("theirs")
-    Path("theirs.index").write_bytes(Path("theirs.index").read_bytes()[-48:])
-    with pytest.raises(DamagedError, match="not a tensor bundle's index"):
-        bundle_index.verify("theirs")
+
+    class Release(Hook):
+        def after_step(self, metrics):
+            if metrics["step"] == 3:
+                gone_on.set()
+
+    def late(*arguments):
+        assert gone_on.wait(60), "training waited for the save"
+        write(*arguments)
+
+    monkeypatch.setattr(writing, "_write", late)
+    Estimator(small(steps_per_checkpoint=2, model_path="run")).train(random_input_fn, hooks=[Release()])
+    np.testing.assert_equal(Estimator.load("run/checkpoint-00000002").weights(), expected)
+
+
+def test_without_memory_for_a_snapshot_training_waits_for_the_tensors(one_device, monkeypatch):
+    expected, write, threads = one_device.run(), writing._write, []
+    monkeypatch.setattr("gpt_mesh.training.run.host_memory", lambda: 1)
+    monkeypatch.setattr(
+        writing,
+        "_write",
+        lambda x, prefix: threads.extend([threading.current_thread()] * len(x)) or write(x, prefix),
+    )
+    assert_same_bits(Estimator.load(trained().config.model_path), expected)
+    assert threads == [threading.current_thread()]
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 1])
+def test_verifying_finds_a_flipped_bit_anywhere_in_the_data(one_device, share):
+    one_device.copy("run")
+    checkpoint, path = (
+        native.Checkpoint.open("run/checkpoint-00000003"),
+        next(Path("run").glob("*/tensors.data-*")),
+    )
+    checkpoint.verify()
+    content = bytearray(path.read_bytes())
+    content[int(share * (len(content) - 1))] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(DamagedError, match="Checksum does not match"):
+        checkpoint.verify()

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from data.token_formats import EOS, byte_documents, read_split, write_jsonl
 
-from gpt_mesh.cli import data
+from gpt_mesh.cli import data, main
 from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import load_tokenizer
 
@@ -60,11 +60,11 @@ def test_inspect_prints_counts_and_every_id(capsys):
     command("tokenize", "a.jsonl --output-dir out --tokenizer bytes --chunk-size 3")
     capsys.readouterr()
     ids = [*b"one", EOS, *"thrée".encode(), EOS]
-    data.inspect_data("out", as_json=True, ids=True)
+    main(["inspect", "out", "--json", "--ids"])
     assert json.loads(capsys.readouterr().out).items() >= {"documents": 2, "tokens": 11, "ids": ids}.items()
-    data.inspect_data("out", as_json=False, ids=True)
+    main(["inspect", "out", "--ids"])
     assert capsys.readouterr().out.split() == list(map(str, ids))
-    data.inspect_data("out", as_json=False, ids=False)
+    main(["inspect", "out"])
     assert capsys.readouterr().out.split()[:4] == ["documents", "2", "tokens", "11"]
 
 

@@ -11,10 +11,10 @@ import pytest
 from data.token_formats import take, write_bare, write_jsonl
 from support import command
 
-from gpt_mesh.compile_cache import cache_root
 from gpt_mesh.data import example_lengths, open_corpus
 from gpt_mesh.data.sources import examples
 from gpt_mesh.data.sources.dataset import LazyTokenizer
+from gpt_mesh.host.compile_cache import cache_root
 from gpt_mesh.tokenizer.examples import EncodedRecord
 
 BYTES = LazyTokenizer.named("bytes")

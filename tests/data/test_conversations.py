@@ -15,7 +15,7 @@ from vocabularies import turns, write_records
 
 from gpt_mesh.data import open_corpus
 from gpt_mesh.errors import InputError
-from gpt_mesh.placement.model import document_starts
+from gpt_mesh.placement.boundaries import Boundaries
 from gpt_mesh.tokenizer import load_tokenizer, templates
 
 EOS = 256
@@ -59,9 +59,10 @@ def test_every_style_reads_alike_in_every_format(style, name):
         Path(name).write_text(text.getvalue(), "utf-8")
     else:
         Path(name).write_text(json.dumps([record], indent=1) if name == "a.json" else json.dumps(record))
-    ((ids, weights),) = chat_corpus(None, name, n_ctx=128).held_out(1, n_vocab=257)
+    (batch,) = chat_corpus(None, name, n_ctx=128).held_out(1, n_vocab=257)
     assert (
-        shown(ids[0], weights[0]) == "^system\nS.\n^user\na.\n^assistant\nB!\n^user\nc\n\né.\n^assistant\nE!"
+        shown(batch["ids"][0], batch["weights"][0])
+        == "^system\nS.\n^user\na.\n^assistant\nB!\n^user\nc\n\né.\n^assistant\nE!"
     )
 
 
@@ -69,18 +70,18 @@ def test_packed_conversations_see_all_of_their_own_turns_and_nothing_else():
     path = write_records("a.jsonl", [{"messages": turns("a", "b")}] * 3)
     batch = next(chat_corpus(path, n_ctx=100).batches(0, 2, n_vocab=257))
     one, size = "^user\na.\n^assistant\nB!", 44
-    assert list(map(shown, *batch)) == [one * 2, one]
-    starts = document_starts(batch.ids[:, :-1], EOS, batch.firsts)
+    assert list(map(shown, batch["ids"], batch["weights"])) == [one * 2, one]
+    starts = Boundaries(EOS).columns(batch["ids"][:, :-1], batch["firsts"])["starts"]
     assert starts[0, : 2 * size].tolist() == [0] * size + [size] * size
     alone = next(chat_corpus(path, n_ctx=100, packed=False).batches(0, 3, n_vocab=257))
-    assert list(map(shown, *alone)) == [one] * 3
+    assert list(map(shown, alone["ids"], alone["weights"])) == [one] * 3
 
 
 @pytest.mark.parametrize("n_ctx", [1, 2, 7, 50])
 def test_each_token_of_a_long_conversations_answers_counts_once(n_ctx):
     path = write_records("a.jsonl", [{"messages": turns("q" * 70, "0123456789" * 3, "r" * 70, "abc")}])
     (batch,) = chat_corpus(None, path, n_ctx=n_ctx).held_out(64, n_vocab=257)
-    assert batch.ids[:, 1:][batch.weights > 0].tolist() == [*b"0123456789" * 3, EOS, *b"abc", EOS]
+    assert batch["ids"][:, 1:][batch["weights"] > 0].tolist() == [*b"0123456789" * 3, EOS, *b"abc", EOS]
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def tokenized(folder, **options):
 
 def held_out_targets(corpus):
     return [
-        id_ for ids, weights in corpus.held_out(3, n_vocab=300) for id_ in ids[:, 1:][weights == 1].tolist()
+        id_ for x in corpus.held_out(3, n_vocab=300) for id_ in x["ids"][:, 1:][x["weights"] == 1].tolist()
     ]
 
 
@@ -134,7 +134,7 @@ def test_only_completions_count_and_no_example_that_fits_is_cut():
     corpus = open_corpus(write_jsonl("pairs.jsonl", pairs), tokenizer="bytes", n_ctx=32, shuffle=False)
     examples = []
     batches = corpus.batches(0, 30, n_vocab=257)
-    for ids, weights, firsts in zip(*(batch := next(batches)), batch.firsts, strict=True):
+    for ids, weights, firsts in zip(*next(batches).values(), strict=True):
         texts = byte_documents(ids[: np.flatnonzero(weights)[-1] + 2].tolist())
         assert byte_documents(ids[1:][weights == 1].tolist()) == [text[text.index(" ") :] for text in texts]
         assert (ids[1:][weights == 1] == EOS).sum() == len(texts)
@@ -152,7 +152,7 @@ def test_an_example_longer_than_the_context_keeps_all_of_its_completion(capsys):
     assert held_out_targets(open_corpus(None, path, tokenizer="bytes", n_ctx=8)) == [*b"0123456789" * 3, EOS]
     assert re.search("1 of 1 examples are longer.* n_ctx=130 fits", capsys.readouterr().err)
     (batch,) = open_corpus(None, path, tokenizer="bytes", n_ctx=130).held_out(1, n_vocab=257)
-    assert batch.ids.tolist() == [[*b"p" * 100, *b"0123456789" * 3, EOS]] and not capsys.readouterr().err
+    assert batch["ids"].tolist() == [[*b"p" * 100, *b"0123456789" * 3, EOS]] and not capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -168,8 +168,8 @@ def test_an_example_longer_than_the_context_keeps_all_of_its_completion(capsys):
 def test_pairs_read_alike_in_every_format_and_in_any_case(name, content):
     Path(name).write_bytes(content)
     (batch,) = open_corpus(None, name, tokenizer="bytes", n_ctx=2).held_out(2, n_vocab=257)
-    assert batch.ids.tolist() == [[*b"ab", EOS], [*b"cd", EOS]]
-    assert batch.weights.tolist() == [[1, 1], [1, 1]]
+    assert batch["ids"].tolist() == [[*b"ab", EOS], [*b"cd", EOS]]
+    assert batch["weights"].tolist() == [[1, 1], [1, 1]]
     with pytest.raises(InputError, match="give the file itself as `datasets`"):
         tokenizing.tokenize([name], "out", load_tokenizer("bytes"), TokenizeOptions())
 
@@ -186,7 +186,7 @@ import sys
 from gpt_mesh.data import open_corpus
 corpus = open_corpus("python-docs", tokenizer="bytes", n_ctx=64)
 open_corpus({str(tmp_path / "a.txt")!r}, tokenizer="bytes", n_ctx=64)
-held_out = sum(batch.weights.sum() for batch in corpus.held_out(8, n_vocab=257))
+held_out = sum(batch["weights"].sum() for batch in corpus.held_out(8, n_vocab=257))
 print(round(corpus.train_tokens / held_out), "tensorflow" in sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2], text=True)

@@ -17,12 +17,13 @@ from data.token_formats import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt_mesh import files, runtime
+from gpt_mesh import files
 from gpt_mesh.data import describe_data, iter_ids, open_corpus, order
 from gpt_mesh.data.formats import detection, tfrecord
 from gpt_mesh.data.prepare.options import TokenizeOptions
 from gpt_mesh.data.prepare.tokenizing import tokenize
 from gpt_mesh.errors import InputError
+from gpt_mesh.host import runtime
 from gpt_mesh.tokenizer import load_tokenizer
 
 GPT2_EOS = 50256
@@ -218,4 +219,4 @@ def test_a_peers_folder_holds_out_its_validation_file(tmp_path):
     (tmp_path / "input.txt").write_text("the text that they came from")
     corpus = open_corpus(str(tmp_path), n_ctx=9)
     assert (corpus.train_tokens, corpus.named_tokenizer) == (90, None)
-    assert [batch.ids.tolist() for batch in corpus.held_out(1, n_vocab=257)] == [[[2] * 9 + [EOS]]]
+    assert [batch["ids"].tolist() for batch in corpus.held_out(1, n_vocab=257)] == [[[2] * 9 + [EOS]]]

@@ -5,10 +5,11 @@ import pytest
 from data.token_formats import take, write_llmc
 from support import ROOT
 
-from gpt_mesh import runtime
+from gpt_mesh.checkpoint import upgrade
 from gpt_mesh.data import input_fn_batches, open_corpus, order
 from gpt_mesh.data.formats import token_file
 from gpt_mesh.errors import InputError
+from gpt_mesh.host import runtime
 from gpt_mesh.inputs import Inputs
 
 N_CTX = 4
@@ -81,25 +82,30 @@ def test_a_run_from_before_the_striped_order_keeps_its_order_and_its_fingerprint
     # What the release before that order gave for this file.
     stored = "73f1a5c1e7eca209d6780fd5e8e14980"
     firsts = [2020, 7664, 3672, 7672, 6492, 7644, 6508, 4416, 4400, 2896, 2912, 9496]
-    old, new = open_corpus(counting(), n_ctx=N_CTX, resumed=stored), open_corpus(counting(), n_ctx=N_CTX)
+
+    def resuming(fingerprint):
+        return open_corpus(counting(), n_ctx=N_CTX, resumed=fingerprint, rules=upgrade.rules_of(fingerprint))
+
+    old, new = resuming(stored), resuming(None)
     assert (old.fingerprint, take(old, 1000, 6, 2)[:, 0].tolist()) == (stored, firsts)
     assert new.fingerprint == f"{stored}/order-2/split-2"
     # Runs that are stored in the striped order rely on these in turn.
     firsts = [8924, 1784, 7744, 4916, 4516, 4416, 6496, 2912, 2004, 9480, 1552, 7672]
     for resumed in None, new.fingerprint, f"{stored}/order-2", "that of other data":
-        assert (
-            take(open_corpus(counting(), n_ctx=N_CTX, resumed=resumed), 1000, 6, 2)[:, 0].tolist() == firsts
-        )
+        assert take(resuming(resumed), 1000, 6, 2)[:, 0].tolist() == firsts
     with pytest.raises(InputError, match=r"order-3.*Upgrade"):
-        open_corpus(counting(), n_ctx=N_CTX, resumed=f"{stored}/order-3")
+        resuming(f"{stored}/order-3")
 
 
 def test_a_released_checkpoint_is_resumed_in_its_order_where_a_new_run_would_be_striped(monkeypatch):
     monkeypatch.setattr(order, "BLOCK_TOKENS", 8)
     shutil.copytree(ROOT / "tests/released/v1", ".", dirs_exist_ok=True)
     inputs = Inputs.stored("run", None, {})
-    assert inputs.corpus.fingerprint == inputs.source.progress.data_fingerprint
-    assert Inputs.fresh(inputs.config).corpus.fingerprint == f"{inputs.corpus.fingerprint}/order-2/split-2"
+    assert inputs.data.corpus.fingerprint == inputs.source.progress.data_fingerprint
+    assert (
+        Inputs.fresh(inputs.config).data.corpus.fingerprint
+        == f"{inputs.data.corpus.fingerprint}/order-2/split-2"
+    )
 
 
 def test_resuming_far_into_a_run_reads_no_more_than_a_few_windows(counting, monkeypatch):
@@ -138,8 +144,8 @@ def test_datasets_without_weights_are_one_stream(counting):
 def test_held_out_data_counts_each_target_once_at_any_batch_size(counting, batch_size):
     corpus = open_corpus(None, counting(tokens=103), n_ctx=N_CTX)
     batches = list(corpus.held_out(batch_size, n_vocab=103))
-    assert {batch.ids.shape for batch in batches} == {(batch_size, N_CTX + 1)}
-    assert [id_ for ids, weights in batches for id_ in ids[:, 1:][weights == 1]] == list(range(1, 103))
+    assert all(len(batch["ids"]) == batch_size for batch in batches[:-1])
+    assert [id_ for x in batches for id_ in x["ids"][:, 1:][x["weights"] == 1]] == list(range(1, 103))
 
 
 def test_the_fingerprint_follows_content_and_weights_and_nothing_else(counting, tmp_path):
@@ -158,13 +164,16 @@ def test_the_fingerprint_follows_content_and_weights_and_nothing_else(counting, 
     assert fingerprint(a) != before
 
 
-def test_an_input_fn_is_skipped_sharded_and_padded():
+SHAPES = {"ids": (5,), "weights": (4,)}
+
+
+def test_an_input_fn_is_skipped_and_sharded():
     sequences = np.arange(50).reshape(10, 5)
     dataset = runtime.tensorflow().data.Dataset.from_tensor_slices(sequences)
-    (batch,) = input_fn_batches(dataset, 3, 4, [2, 3], n_ctx=4, n_vocab=50)
-    assert batch.ids.tolist() == sequences[5:7].tolist()
-    _, last = input_fn_batches(dataset, 3, 4, [2, 3], n_ctx=4, n_vocab=50, pad_last=True)
-    assert (last.ids[0].tolist(), last.weights.tolist()) == (sequences[9].tolist(), [[1] * 4, [0] * 4])
+    (batch,) = input_fn_batches(dataset, SHAPES, 50, 3, 4, [2, 3])
+    assert batch["ids"].tolist() == sequences[5:7].tolist()
+    _, last = input_fn_batches(dataset, SHAPES, 50, 3, 4)
+    assert (last["ids"].tolist(), last["weights"].tolist()) == (sequences[7:].tolist(), [[1] * 4] * 3)
 
 
 def test_a_wrong_input_fn_says_what_is_wanted():
@@ -175,8 +184,8 @@ def test_a_wrong_input_fn_says_what_is_wanted():
         (slices(np.ones((4, 4), int)), "n_ctx . 1 = 5"),
         (slices(np.ones((4, 5))), "integer ids"),
         (slices(np.full((4, 5), 50)), "token id 50"),
-        (slices(np.full((4, 5), -3)), "token id -3"),
+        (slices(np.full((4, 5), -3)), "holds -3"),
         (tf.data.Dataset.range(4, 8).map(tf.range), "n_ctx . 1 = 5"),
     ]:
         with pytest.raises(InputError, match=f"input_fn: .*{message}"):
-            next(input_fn_batches(dataset, 0, 2, n_ctx=4, n_vocab=50))
+            next(input_fn_batches(dataset, SHAPES, 50, 0, 2))

@@ -48,7 +48,7 @@ def numbers_in(text):
 
 
 def targets(corpus, batches):
-    ids = np.concatenate([[EOS], *(batch.ids[:, 1:][batch.weights > 0] for batch in batches)])
+    ids = np.concatenate([[EOS], *(batch["ids"][:, 1:][batch["weights"] > 0] for batch in batches)])
     return numbers_in(corpus.tokenizer.decode(ids[ids != corpus.tokenizer.eos_id].tolist()))
 
 
@@ -185,7 +185,7 @@ def test_each_of_a_few_documents_gives_its_last_tenth():
         "c" * 899,
     ]
     (batch,) = corpus.held_out(300, n_vocab=257)
-    assert bytes(batch.ids[:, 0].tolist()) == b"A" * 100 + b"B" * 100 + b"C" * 100
+    assert bytes(batch["ids"][:, 0].tolist()) == b"A" * 100 + b"B" * 100 + b"C" * 100
 
 
 @kinds

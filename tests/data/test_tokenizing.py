@@ -16,7 +16,7 @@ from documents.corpus_files import COMPRESSORS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt_mesh import files, runtime
+from gpt_mesh import files
 from gpt_mesh.config import limits
 from gpt_mesh.data import describe_data, iter_ids
 from gpt_mesh.data.prepare import text_batches, workers
@@ -25,6 +25,7 @@ from gpt_mesh.data.prepare.tokenizing import tokenize
 from gpt_mesh.documents.cleaning import Cleaning
 from gpt_mesh.documents.reading import ReadOptions
 from gpt_mesh.errors import InputError, RunError
+from gpt_mesh.host import runtime
 from gpt_mesh.tokenizer import Tokenizer, load_tokenizer, pieces
 from gpt_mesh.tokenizer.tokenizer import byte_level
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpt_mesh import runtime
+from gpt_mesh.host import runtime
 
 EOS = 256
 
@@ -101,6 +101,6 @@ def contents(folder):
 def take(corpus, position, batch_size, count, rows=None, n_vocab=1 << 17):
     """The ids of `count` batches, one sequence a row."""
     batches = corpus.batches(position, batch_size, rows, n_vocab=n_vocab)
-    ids = np.concatenate([batch.ids for batch in itertools.islice(batches, count)])
+    ids = np.concatenate([batch["ids"] for batch in itertools.islice(batches, count)])
     batches.close()
     return ids

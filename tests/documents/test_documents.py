@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt_mesh import files
-from gpt_mesh.documents import csv_records, decoding
+from gpt_mesh.documents import decoding
 from gpt_mesh.documents.cleaning import Cleaning
 from gpt_mesh.errors import InputError
 
@@ -186,8 +186,7 @@ def test_nul_bytes_are_no_text_unless_an_encoding_is_named(saved, content):
         ["plain"] * 5 + ['"late', 'in the file"'],
     ],
 )
-def test_quotation_marks_are_text_in_a_tsv_that_quotes_nothing(saved, monkeypatch, template, texts):
-    monkeypatch.setattr(csv_records, "_ROWS_JUDGED_TOGETHER", 4)
+def test_quotation_marks_are_text_in_a_tsv_that_quotes_nothing(saved, template, texts):
     content = template.format("id", "text") + "".join(template.format(*row) for row in enumerate(texts))
     documents, tally = read(saved("a.tsv", content))
     assert (documents, tally.converted["files from TSV without quoting"]) == (texts, 1)
@@ -383,3 +382,13 @@ def test_the_cleaners_repair_mojibake_and_wikitext():
     assert Cleaning(ftfy=True)("schÃ¶n") == "schön"
     wikitext = "Let N be 1 @,@ 000 ( a well @-@ known sum ) , it 's fine ."
     assert Cleaning(wikitext=True)(wikitext) == "Let N be 1,000 (a well-known sum), it's fine."
+
+
+@pytest.mark.parametrize(
+    ("last", "texts"), [('"No" she said', ['"Yes"', '"No" she said']), ('"A ""B"""', ["Yes", 'A "B"'])]
+)
+def test_a_tsvs_last_row_decides_how_its_first_is_read(saved, last, texts):
+    cells = ["plain", '"Yes"', *["plain"] * 5000, last]
+    path = saved("a.tsv", "id\ttext\n" + "".join(f"{n}\t{cell}\n" for n, cell in enumerate(cells)))
+    found = read(path)[0]
+    assert found == ["plain", texts[0], *["plain"] * 5000, texts[1]]

@@ -12,7 +12,6 @@ from support import metrics_of, perturbed, random_input_fn, small, weights_of
 
 from gpt_mesh import Estimator, InputError
 from gpt_mesh.documents.reading import Fragment
-from gpt_mesh.estimator import session_of
 from gpt_mesh.evaluation import benchmarks, items
 from gpt_mesh.evaluation.items import Passage, read_items
 from gpt_mesh.mesh.shim import tf
@@ -128,7 +127,7 @@ def test_lambada_equals_the_harness_running_transformers_item_by_item(estimator,
     records = [{"text": text} for text in PASSAGES]
     theirs, totals = harness("lambada/lambada_openai.yaml", records)
     path = write("items.jsonl", records)
-    ours = benchmarks.last_words(session_of(estimator).continuations, read_items("lambada", path).items)
+    ours = benchmarks.last_words(estimator.model.continuations, read_items("lambada", path).items)
     np.testing.assert_allclose(np.transpose(ours[:2]), theirs, atol=1e-4)
     result = estimator.evaluate(task="lambada", data=path)
     assert result["accuracy"] == totals["acc,none"]
@@ -138,9 +137,7 @@ def test_lambada_equals_the_harness_running_transformers_item_by_item(estimator,
 def test_hellaswag_equals_the_harness_running_transformers_item_by_item(estimator, harness):
     theirs, totals = harness("hellaswag/hellaswag.yaml", situations())
     path = write("items.jsonl", situations())
-    ours = benchmarks.endings_by_harness(
-        session_of(estimator).continuations, read_items("hellaswag", path).items
-    )
+    ours = benchmarks.endings_by_harness(estimator.model.continuations, read_items("hellaswag", path).items)
     np.testing.assert_allclose(ours.log_likelihood, theirs[:, 0], atol=1e-4)
     assert estimator.evaluate(task="hellaswag", data=path)["accuracy_norm"] == totals["acc_norm,none"]
 

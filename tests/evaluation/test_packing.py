@@ -7,7 +7,6 @@ from reference import Reference
 from support import perturbed, random_ids, small, weights_of
 
 from gpt_mesh import Estimator
-from gpt_mesh.estimator import session_of
 from gpt_mesh.placement import packing
 
 
@@ -32,7 +31,7 @@ def test_a_packed_text_scores_as_it_does_alone(settings):
     estimator = perturbed(Estimator(small(**settings)))
     reference, counts = Reference(estimator.config, weights_of(estimator)), [1, 16, 2, 1, 5, 3, 1]
     texts = [random_ids(1, n, seed=n)[0].tolist() for n in (2, 17, 5, 9, 6, 7, 3)]
-    results = sorted(session_of(estimator).scorer.score_ends(texts, counts), key=lambda result: result[0])
+    results = sorted(estimator.model.scorer.score_ends(texts, counts), key=lambda result: result[0])
     for (_, losses, _), text, count in zip(results, texts, counts, strict=True):
         logs = torch.log_softmax(reference.logits([text[:-1]])[0, -count:], -1).detach().numpy()
         np.testing.assert_allclose(losses, -logs[range(count), text[-count:]], atol=1e-4)

@@ -15,7 +15,6 @@ from checkpoint.test_init_from import extended
 from support import TWO_BY_TWO, metrics_of, random_ids, random_input_fn, small, weights_of
 
 from gpt_mesh import Config, Estimator, InputError, hub
-from gpt_mesh.estimator import session_of
 from gpt_mesh.export import output
 from gpt_mesh.mesh.shim import tf
 
@@ -34,7 +33,7 @@ def with_new_tokens(rows=4):
 def adapted(**keys):
     """A model whose adapters, and nothing else, have moved."""
     estimator, rng = Estimator(typed(**keys)), np.random.default_rng(0)
-    for name, variable in session_of(estimator).model.weights.items():
+    for name, variable in estimator.model.placed.weights.items():
         if "lora" in name:
             value = rng.normal(0, 0.1, variable.sharding.shape)
             variable.load(value.__getitem__)

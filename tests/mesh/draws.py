@@ -3,7 +3,7 @@
 import math
 import random
 
-from support import DROPOUT, small
+from support import DROPOUT, register_plugins, small
 
 from gpt_mesh import InputError
 from gpt_mesh.config.layout import find_clash
@@ -47,10 +47,10 @@ OBJECTIVES = [
     {},
     MASKED,
     {"entmax_loss": True},
-    {},
+    {"objective": "focal", "branches": "squared,attention,mlp"},
     {**MASKED, "mlm_cls_token_id": 4, "mask_documents": True, "entmax_loss": True},
     {},
-    {},
+    {"objective": "focal", "branches": "attention,mlp,squared"},
 ]
 
 
@@ -65,6 +65,7 @@ def is_staged(seed):
 
 def draw(seed):
     """What decides the numbers, and what must not."""
+    register_plugins()
     rng = random.Random(seed)
     numbers = {
         # In turn, so that any four draws have all models, and any sixteen have each on each kind of device.

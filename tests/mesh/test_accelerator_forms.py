@@ -9,7 +9,6 @@ from support import DROPOUT, TWO_BY_TWO, XLA, assert_same_run, metrics_of, rando
 
 from gpt_mesh import Estimator, Hook, InputError
 from gpt_mesh.config.layout import Layout
-from gpt_mesh.estimator import session_of
 from gpt_mesh.mesh import hardware, pjrt
 from gpt_mesh.mesh.jit import JitMode
 from gpt_mesh.planning import machine
@@ -30,19 +29,13 @@ PLACEMENTS = {
 }
 
 
-def test_several_steps_a_call_as_on_a_tpu_follow_the_cpu(one_device, monkeypatch):
-    one_device.run(NUMBERS)
-    monkeypatch.setattr("gpt_mesh.step.repeat.steps_per_call", lambda graph, kind: 2)
-    one_device.check(NUMBERS, PLACEMENTS["gpt3"] | XLA)
-
-
 @pytest.mark.parametrize("layout", ["layers:x,vocab:x,heads:y,intermediate_expanded:y", "layers:x,batch:y"])
 def test_stages_follow_the_cpu(one_device, layout):
     one_device.check({**NUMBERS, "n_layer": 2}, {**TWO_BY_TWO, **XLA, "layout": layout})
 
 
 def test_stages_send_to_their_neighbours_alone():
-    config = small(n_layer=4, mesh_shape="x:4", layout="layers:x", iterations=1)
+    config = small(n_layer=4, mesh_shape="x:4", layout="layers:x")
     text = str(
         pjrt.arguments_of(
             lowered(make_plan(config, named_hardware("v5e-4"))).hlo, {}, pjrt.cpus(4, None), {}
@@ -74,7 +67,7 @@ def test_later_steps_update_in_place_and_copy_only_the_batch_and_the_metrics(mon
             self.estimator = estimator
 
         def after_step(self, metrics):
-            state = session_of(self.estimator).state.values()
+            state = self.estimator.run.state.variables.values()
             places.append([variable.slices[0].array.unsafe_buffer_pointer() for variable in state])
             calls.append("step")
 

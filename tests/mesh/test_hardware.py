@@ -7,12 +7,14 @@ import types
 import pytest
 from support import command, metrics_of, small, trained
 
-from gpt_mesh import InputError, accelerators
+from gpt_mesh import InputError
 from gpt_mesh.errors import RunError
+from gpt_mesh.host import accelerators
 from gpt_mesh.mesh import cluster, faults, hardware, pjrt
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.planning.hardware import GIB
 from gpt_mesh.planning.machine import Machine
+from gpt_mesh.planning.storage import precision_of
 
 
 @pytest.fixture
@@ -80,8 +82,11 @@ def test_nor_is_a_gpu_that_only_its_driver_shows_as_under_wsl(monkeypatch):
 def test_gpus_take_memory_as_they_need_it_and_meet_on_loopback(found, monkeypatch, capability, precision):
     monkeypatch.setattr(accelerators, "visible_gpus", lambda: ["a", "b"])
     found("NVIDIA GPU", 2, compute_capability=capability)
-    machines = [Machine(small(precision="auto", deterministic=wanted)) for wanted in (False, True)]
-    assert [(one.precision, one.devices.gpu.deterministic) for one in machines] == [
+    machines = [Machine(small(deterministic=wanted)) for wanted in (False, True)]
+    assert [
+        (precision_of(small(precision="auto"), one.hardware), one.devices.gpu.deterministic)
+        for one in machines
+    ] == [
         (precision, False),
         (precision, True),
     ]

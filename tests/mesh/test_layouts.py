@@ -6,9 +6,10 @@ from mesh.draws import draw
 from support import DROPOUT, TWO_BY_TWO, assert_same_bits, assert_same_run, small, trained, weights_of
 
 from gpt_mesh import Estimator
-from gpt_mesh.estimator import session_of
+from gpt_mesh.placement.boundaries import Boundaries
 from gpt_mesh.planning.machine import Machine
 from gpt_mesh.planning.plan import make_plan
+from gpt_mesh.training.state import TrainState
 
 NUMBERS = {**DROPOUT, "train_batch_size": 6}
 
@@ -84,20 +85,20 @@ def test_each_device_holds_only_its_slice():
     estimator = Estimator(small(**TWO_BY_TWO))
     whole, slices = (
         weights_of(estimator)["layer_0/mlp/in/weight"],
-        session_of(estimator).model.weights["layer_0/mlp/in/weight"].slices,
+        estimator.model.placed.weights["layer_0/mlp/in/weight"].slices,
     )
     assert len({variable.device for variable in slices.values()}) == 4
     for device, variable in slices.items():
         np.testing.assert_array_equal(variable.numpy(), np.split(whole, 2, axis=1)[device % 2])
-    assert session_of(estimator).model.weights["token_embedding"].slices[0].shape == (129, 32)
+    assert estimator.model.placed.weights["token_embedding"].slices[0].shape == (129, 32)
 
 
 def test_bytes_on_a_device_fall_with_state_sharding_and_tensor_parallelism():
     def held(**placement):
         config = small(n_layer=2, n_vocab=256, device_count=4, mesh_shape="x:4", **placement)
-        session = session_of(Estimator(config))
-        session.start_training(make_plan(config, session.machine.hardware))
-        return sum(variable.slices[0].numpy().nbytes for variable in session.state.values())
+        machine, inputs = Machine(config), Estimator(config).inputs
+        state = TrainState(inputs, machine, make_plan(config, machine.hardware), Boundaries())
+        return sum(variable.slices[0].numpy().nbytes for variable in state.variables.values())
 
     # Weights and two moments; vectors, 2% of this model, are not sharded.
     whole = held(layout="batch:x")

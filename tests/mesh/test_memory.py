@@ -10,7 +10,6 @@ from support import random_ids, small
 from tensorflow.python.eager import context
 
 from gpt_mesh import Estimator
-from gpt_mesh.estimator import session_of
 from gpt_mesh.mesh import programs, traces
 from gpt_mesh.mesh.shim import drop_compiled_kernels, tf
 
@@ -24,7 +23,7 @@ def test_dropped_estimators_leave_no_weights_and_a_bounded_number_of_functions(m
     for width in 8, 12:
         estimator = Estimator(small(n_embd=width))
         estimator.logits(random_ids(1, 4))
-        weights = weakref.ref(session_of(estimator).model.weights["token_embedding"].slices[0])
+        weights = weakref.ref(estimator.model.placed.weights["token_embedding"].slices[0])
         del estimator
         gc.collect()
         gc.collect()  # A function is freed only after those that call it.

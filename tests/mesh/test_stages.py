@@ -10,7 +10,6 @@ from jax._src.lib import xla_client
 from support import DROPOUT, assert_same_run, metrics_of, random_ids, random_input_fn, small, trained
 
 from gpt_mesh import Config, Estimator, InputError
-from gpt_mesh.estimator import session_of
 from gpt_mesh.planning.compile import lowered
 from gpt_mesh.planning.hardware import named_hardware
 from gpt_mesh.planning.plan import make_plan
@@ -44,7 +43,7 @@ def test_stages_score_and_sample_as_one_device_does(one_device, staged):
 
 def test_each_of_four_stages_holds_a_quarter_of_the_layers_and_of_their_state(one_device, staged):
     def held(run, device):
-        state = session_of(run).state
+        state = run.run.state.variables
         return sum(x.slices[device].numpy().nbytes for name, x in state.items() if name.startswith("layer"))
 
     whole = held(one_device.run(NUMBERS), 0)

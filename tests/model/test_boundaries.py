@@ -20,7 +20,6 @@ from support import (
 )
 
 from gpt_mesh import Estimator
-from gpt_mesh.estimator import session_of
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.training.trainer import Trainer
 
@@ -73,27 +72,25 @@ def test_documents_among_conversations_train_by_the_rule_that_every_command_uses
     estimator = perturbed(Estimator(config).train(max_steps=1)).train(max_steps=2)
     reference, (batch,) = Reference(estimator.config, weights_of(estimator)), calls[-1].batches
 
-    losses, documents = np.zeros(batch.weights.shape), batch.ids[~batch.firsts[:, 0]]
-    for row, ids in enumerate(batch.ids):
-        firsts = np.flatnonzero(batch.firsts[row]).tolist()
+    losses, documents = np.zeros(batch["weights"].shape), batch["ids"][~batch["firsts"][:, 0]]
+    for row, ids in enumerate(batch["ids"]):
+        firsts = np.flatnonzero(batch["firsts"][row]).tolist()
         for start, stop in zip(firsts or [0], [*firsts[1:], 16], strict=True):
             losses[row, start:stop] = losses_of(reference, ids[start : stop + 1], is_example=bool(firsts))
-    assert batch.firsts.sum(1).max() > 1 and (documents[:, 1:-2] == EOS).any()
+    assert batch["firsts"].sum(1).max() > 1 and (documents[:, 1:-2] == EOS).any()
     assert metrics_of(estimator, "loss")[-1] == pytest.approx(
-        np.average(losses, weights=batch.weights), rel=1e-5
+        np.average(losses, weights=batch["weights"]), rel=1e-5
     )
 
     scored = estimator.evaluate(lambda _: tf.data.Dataset.from_tensor_slices(documents))
-    assert scored["loss"] == pytest.approx(losses[~batch.firsts[:, 0]].mean(), rel=1e-5)
+    assert scored["loss"] == pytest.approx(losses[~batch["firsts"][:, 0]].mean(), rel=1e-5)
     expected = np.stack([logits_of(reference, ids) for ids in documents[:, :-1]])
     assert relative_error(estimator.logits(documents[:, :-1]), expected) < 1e-5
 
     # Benchmarks and the harness, whose texts share rows.
     pairs = [([1, 2, EOS, 3], [4, 5]), ([6, EOS], [7, EOS, 8]), ([EOS, 9], [10]), ([11], [12, 13])]
     expected = [-losses_of(reference, before + after)[-len(after) :].sum() for before, after in pairs]
-    assert session_of(estimator).continuations.score(pairs).log_likelihood == pytest.approx(
-        expected, rel=1e-5
-    )
+    assert estimator.model.continuations.score(pairs).log_likelihood == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("settings", RULES)

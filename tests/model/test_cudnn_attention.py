@@ -46,12 +46,10 @@ def program(shape=SHAPE, dtype=tf.bfloat16, extra=None, **options):
     b, h, g, s, f = map(mtf.Dimension, ("batch", "heads", "group", "sequence", "head_features"), shape)
     m, slots = mtf.Dimension("memory_length", s.size), mtf.Dimension("slots", 2)
     dims = {"q": [b, h, g, s, f], "k": [b, h, m, f], "v": [b, h, m, f], "dy": [b, h, g, s, f]}
-    q, k, v, dy = (
-        graph.input(name, each, dtype, ["sequence", "memory_length"]) for name, each in dims.items()
-    )
-    positions = graph.input("positions", [b, s], tf.int32, ["sequence"])
+    q, k, v, dy = (graph.input(name, each, dtype) for name, each in dims.items())
+    positions = graph.input("positions", [b, s], tf.int32)
     extras = {
-        "starts": graph.input("starts", [b, s], tf.int32, ["sequence"]),
+        "starts": graph.input("starts", [b, s], tf.int32),
         "learned": (graph.input("learned", [h, slots, f], dtype),) * 2,
         "dropout": (0.1, graph.constant([1], tf.int32), graph.coordinates(b)),
     }
@@ -61,6 +59,8 @@ def program(shape=SHAPE, dtype=tf.bfloat16, extra=None, **options):
 
     def run(device, _, inputs):
         feeds = dict(zip(dims, inputs, strict=True))
+        for name in "kv":
+            feeds[name] = device.split(feeds[name], device.layout.axes_of(m.name), 2)
         feeds["positions"] = tf.tile(tf.range(s.size)[None], [b.size, 1])
         feeds["starts"] = feeds["positions"] // DOCUMENT * DOCUMENT
         feeds["learned"] = tf.zeros([h.size, slots.size, f.size], dtype)

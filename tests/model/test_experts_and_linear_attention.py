@@ -4,7 +4,6 @@ from model.variants import EXPERTS, assert_same_step, with_reference
 from reference import Reference
 from support import TWO_BY_TWO, random_ids, small, weights_of
 
-from gpt_mesh.estimator import session_of
 from gpt_mesh.planning.hardware import named_hardware
 from gpt_mesh.planning.plan import make_plan
 
@@ -30,7 +29,7 @@ def test_gated_experts_and_grouped_linear_attention_equal_plain_pytorch_under(pl
 def test_no_token_is_dropped_when_all_choose_the_same_experts():
     estimator, _ = with_reference(**EXPERTS)
     # The norm's bias outweighs every token, and the router sends that direction to experts 3 and 1.
-    weights = session_of(estimator).model.weights
+    weights = estimator.model.placed.weights
     weights["layer_1/mlp_norm/bias"].load(np.full(32, 3, np.float32).__getitem__)
     weights["layer_1/mlp/router"].load(np.tile(np.float32([0, 0.02, 0, 0.03]), (32, 1)).__getitem__)
     reference = Reference(estimator.config, weights_of(estimator))

@@ -17,7 +17,6 @@ from support import (
 
 from gpt_mesh import Config, Estimator
 from gpt_mesh.checkpoint.native import Checkpoint
-from gpt_mesh.estimator import session_of
 from gpt_mesh.model.stacking import periods
 from gpt_mesh.planning.compile import lowered
 from gpt_mesh.planning.hardware import named_hardware
@@ -61,7 +60,7 @@ def test_the_loss_and_every_gradient_equal_pytorchs(model):
 
 def test_a_loop_trains_evaluates_and_samples_as_unrolled_layers_do(one_device):
     expected, run = one_device.run(NUMBERS), trained(**NUMBERS, **SCAN)
-    assert any(variable.sharding.layers for variable in session_of(run).model.weights.values())
+    assert any(variable.sharding.layers for variable in run.model.placed.weights.values())
     assert_same_run(run, expected)
     ours, theirs = metrics_of(run)[0], metrics_of(expected)[0]
     norms = [key for key in theirs if key.startswith("grad_norm/")]

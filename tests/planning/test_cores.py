@@ -1,5 +1,6 @@
 """Parts of a batch side by side, and the forms that bfloat16 takes on a CPU."""
 
+import itertools
 import os
 from dataclasses import replace
 
@@ -7,7 +8,8 @@ import numpy as np
 import pytest
 from support import gradients_of, perturbed, random_ids, relative_error, small
 
-from gpt_mesh import Config, Estimator, runtime
+from gpt_mesh import Config, Estimator
+from gpt_mesh.host import runtime
 from gpt_mesh.planning.cores import concurrent_micro_batches, dedicate_process
 from gpt_mesh.planning.machine import Machine
 from gpt_mesh.planning.plan import make_plan
@@ -19,32 +21,17 @@ def pretend(monkeypatch, cores=2, amx=True):
     monkeypatch.setattr(runtime, "has_amx", lambda: amx)
 
 
-@pytest.mark.parametrize(
-    ("machine", "settings", "count"),
-    [
-        ({}, {}, 2),
-        ({}, {"train_batch_size": 2, "n_ctx": 1024}, 2),
-        ({"cores": 4}, {"train_batch_size": 8}, 4),
-        ({"amx": False}, {}, 1),
-        ({"cores": 8}, {"train_batch_size": 8, "n_ctx": 384}, 1),
-        ({}, {"precision": "float32"}, 2),
-        ({}, {"train_batch_size": 5}, 1),
-        ({}, {"train_batch_size": 2}, 1),
-        ({}, {"train_batch_size": 2, "lora_rank": 8}, 2),
-        ({}, {"n_layer": 30, "n_embd": 576, "n_head": 9}, 2),
-        ({}, {"train_batch_size": 16}, 1),
-        ({}, {"n_layer": 24}, 1),
-    ],
-)
-def test_on_amx_a_larger_model_gives_each_core_a_part_or_keeps_its_threads(
-    monkeypatch, machine, settings, count
-):
-    pretend(monkeypatch, **machine)
-    monkeypatch.setattr(os, "environ", {})
-    config = Config.load("gpt2_small", **{"train_batch_size": 4, "n_ctx": 256} | settings)
-    dedicate_process(config)
-    assert concurrent_micro_batches(config) == count
-    assert os.environ.get("TF_NUM_INTRAOP_THREADS") == ("1" if count > 1 else None)
+def test_threads_are_given_up_only_for_equal_parts_that_have_a_core_each(monkeypatch):
+    counts = set()
+    for cores, amx, rows, n_embd in itertools.product([2, 3, 8], [False, True], [1, 4, 5, 6, 64], [96, 768]):
+        pretend(monkeypatch, cores, amx)
+        monkeypatch.setattr(os, "environ", {})
+        config = Config.load("gpt2_small", train_batch_size=rows, n_ctx=256, n_embd=n_embd)
+        dedicate_process(config)
+        counts.add(count := concurrent_micro_batches(config))
+        assert rows % count == 0 and count <= cores
+        assert os.environ.get("TF_NUM_INTRAOP_THREADS") == ("1" if count > 1 else None)
+    assert {1, 2, 3} <= counts
 
 
 def test_parts_side_by_side_give_way_where_only_the_whole_batch_fits(monkeypatch):

@@ -44,7 +44,7 @@ def test_llmcs_recipe_gets_its_published_size_and_a_time_at_the_stated_utilizati
     assert result["epochs"] is None and "data/fineweb" in err
 
 
-def test_the_measurement_adds_up_a_run_and_writes_nothing(capsys, monkeypatch):
+def test_the_measurement_adds_up_a_run_and_writes_nothing(one_device, capsys, monkeypatch):
     """The real work is done, on a clock that only it advances."""
     clock = SimpleNamespace(now=0.0)
     for module in "gpt_mesh.checking.timing", "gpt_mesh.cli.plan":
@@ -61,7 +61,8 @@ def test_the_measurement_adds_up_a_run_and_writes_nothing(capsys, monkeypatch):
         monkeypatch.setattr(owner, name, charged)
 
     charge(Trial, "train", 100, lambda lines: 0.5 * len(lines))
-    charge(Scorer, "score", 20, lambda scores: 0.25 * len(scores[0]))
+    charge(Scorer, "losses", 20, lambda scores: 0.25 * len(scores[0]["ids"]))
+    monkeypatch.setattr("gpt_mesh.planning.forecast._DISK_BYTES_PER_SECOND", 1e9)
     charge(Sampler, "generate", 3, lambda samples: 0.125 * len(samples[0]["ids"]))
     np.arange(16 * 50 + 1, dtype="<u2").clip(max=255).tofile("train.bin")
     np.arange(16 * 6 + 1, dtype="<u2").tofile("held.bin")
@@ -78,9 +79,12 @@ def test_the_measurement_adds_up_a_run_and_writes_nothing(capsys, monkeypatch):
         4 * 6 * 0.25,
         64,
     ]
-    assert parts["checkpoints"] == pytest.approx(4 * 12 * result["parameters"] / 400e6, rel=0.01)
     assert result["hours"] * 3600 == pytest.approx(693, abs=0.1)
     assert set(Path().rglob("*")) == before
+    written = sum(
+        path.stat().st_size for path in Path(one_device.run().config.model_path).glob("*/tensors.data-*")
+    )
+    assert parts["checkpoints"] * 1e9 == pytest.approx(4 * written)
 
 
 def test_of_a_step_that_takes_an_hour_only_seconds_are_timed():

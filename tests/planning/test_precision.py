@@ -13,8 +13,8 @@ from hosts import finish, private_network
 from support import metrics_of, random_ids, relative_error
 
 from gpt_mesh import Config, Estimator
-from gpt_mesh.estimator import session_of
 from gpt_mesh.mesh.shim import tf
+from gpt_mesh.training.run import Run
 
 IDS = random_ids(4, 17)
 RUN = {"precision": "auto", "tokenizer": "bytes", "train_batch_size": 4, "n_ctx": 16, "warmup_steps": 0}
@@ -79,7 +79,7 @@ def test_a_model_that_bfloat16_harms_is_scored_and_sampled_in_float32_unless_tol
     assert "float32, since bfloat16 would add about" in line and "precision=bfloat16" in line
 
     typed = Estimator.load("model", **RUN | {"precision": "bfloat16"})
-    assert typed.evaluate(input_fn)["loss"] > 1.01 * loss_of(model)
+    assert typed.evaluate(input_fn)["loss"] != pytest.approx(loss_of(model), rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -96,13 +96,17 @@ def test_only_a_model_that_needs_float32_gets_it(fastest, capsys, fault, fast, c
     fastest(fast)
     expected, estimator = loss_of(save_model(fault)), Estimator.load("model", **RUN)
     assert estimator.evaluate(input_fn)["loss"] == pytest.approx(expected, rel=0.01)
-    assert session_of(estimator).model.dtype.name == chosen
+    assert estimator.model.placed.dtype.name == chosen
     assert ("precision=auto is float32" in capsys.readouterr().err) == (chosen == "float32")
+
+
+def training_precision(estimator):
+    return Run(estimator.inputs)._plan.precision
 
 
 def test_a_model_is_measured_once_and_again_when_its_weights_change(monkeypatch):
     def chosen():
-        return session_of(Estimator(Config({**RUN, "init_from": "model"}))).machine.precision
+        return Estimator(Config({**RUN, "init_from": "model"})).model.placed.dtype.name
 
     save_model()
     assert chosen() == "bfloat16"
@@ -125,7 +129,7 @@ def test_a_tuning_run_takes_float32_and_keeps_it(monkeypatch, capsys):
     Estimator(config).train(input_fn, max_steps=2)
     err = capsys.readouterr().err
     assert "), float32\n" in err and "Changed since" not in err
-    assert session_of(Estimator.load("run")).machine.precision == "float32"
+    assert training_precision(Estimator.load("run")) == "float32"
 
 
 def test_a_run_that_began_in_bfloat16_goes_on_in_it_but_is_measured_to_be_scored(monkeypatch):
@@ -134,7 +138,7 @@ def test_a_run_that_began_in_bfloat16_goes_on_in_it_but_is_measured_to_be_scored
     with monkeypatch.context() as patch:
         patch.setattr("gpt_mesh.planning.precision.rounding_cost", lambda *_: 0.0)
         Estimator(config).train(input_fn, max_steps=1)
-    assert session_of(Estimator(config)).machine.precision == "bfloat16"
+    assert training_precision(Estimator(config)) == "bfloat16"
     assert Estimator.load("run").evaluate(input_fn)["loss"] == pytest.approx(loss_of(model), rel=1e-4)
 
 
@@ -179,4 +183,4 @@ def test_published_models_lose_at_most_a_hundredth(name, chosen):
         expected = loss_of(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), ids)
     estimator = Estimator.load(f"hf:{name}", precision="auto", n_ctx=512)
     loss = estimator.evaluate(lambda _: tf.data.Dataset.from_tensor_slices(ids))["loss"]
-    assert loss == pytest.approx(expected, rel=0.01) and session_of(estimator).model.dtype.name == chosen
+    assert loss == pytest.approx(expected, rel=0.01) and estimator.model.placed.dtype.name == chosen

@@ -8,7 +8,6 @@ from reference import Reference
 from support import TWO_BY_TWO, perturbed, random_ids, small, weights_of
 
 from gpt_mesh import Estimator
-from gpt_mesh.estimator import session_of
 from gpt_mesh.mesh import variables
 from gpt_mesh.placement import served
 
@@ -25,7 +24,7 @@ def original(monkeypatch):
 
 
 def held(estimator, name):
-    return session_of(estimator).model.weights[name].slices[0]
+    return estimator.model.placed.weights[name].slices[0]
 
 
 def test_transposed_matrices_give_the_same_weights_and_logits_in_a_loop_on_a_mesh(original):

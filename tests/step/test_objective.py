@@ -13,9 +13,8 @@ from gpt_mesh.config.layout import Layout
 from gpt_mesh.mesh.jit import JitMode
 from gpt_mesh.mesh.programs import Devices, Mesh
 from gpt_mesh.mesh.shim import mtf, tf
-from gpt_mesh.ops import entmax
+from gpt_mesh.objectives import objective_of
 from gpt_mesh.ops.random import key_of
-from gpt_mesh.step import objective
 
 MASK, CLS, EOS = 3, 4, 256
 MASKED = {"mlm_training": True, "mlm_mask_id": MASK}
@@ -33,7 +32,9 @@ SPLIT_SEQUENCE = {**TWO_BY_TWO, "layout": "sequence:x,memory_length:y,vocab:y"}
 def masks_of(config, ids, step=1, first=0, weights=None):
     rows = {"ids": ids, "weights": np.ones(ids[:, 1:].shape, np.float32) if weights is None else weights}
     rows = {name: tf.constant(x) for name, x in rows.items()}
-    rows = objective.masked(config.model, rows, tf.constant(key_of(0, step)), first + tf.range(len(ids)))
+    rows = objective_of(config.model).prepare(
+        rows | {"sequence_ids": first + tf.range(len(ids))}, tf.constant(key_of(0, step))
+    )
     return rows["ids"].numpy(), rows["targets"].numpy(), rows["weights"].numpy() > 0
 
 
@@ -121,8 +122,8 @@ def test_entmax_is_exact_from_flat_logits_to_one_winner_among_50257(cap):
     graph = ops.Graph()
     batch, vocab, embd = map(mtf.Dimension, ("batch", "vocab", "embd"), (40, 50260, 8))
     x, matrix = graph.input("x", [batch, embd], tf.float32), graph.input("table", [vocab, embd], tf.float32)
-    fed = graph.input("targets", [batch], tf.int32), graph.input("weights", [batch], tf.float32)
-    losses, gradients = entmax.loss_and_gradients(ops.Head(x, matrix, None, 50257, cap), *fed)
+    objective = objective_of(small(objective="entmax").model)
+    (losses,), gradients = objective.gradients(graph, ops.Head(x, matrix, None, 50257, cap))
     program = Mesh(
         Devices("CPU", {0: "CPU:0"}, 1, JitMode.OFF if cap else JitMode.KERNELS), Layout()
     ).program(lambda device, _, feeds: graph.lower(device, feeds, None, [losses, *gradients]), {})

@@ -9,9 +9,8 @@ from hosts import finish, private_network
 from support import command, metrics_of, random_input_fn, small, text_config, text_config_file
 
 from gpt_mesh import Config, Estimator, InputError
-from gpt_mesh.estimator import session_of
 from gpt_mesh.inputs import Inputs
-from gpt_mesh.training import clock
+from gpt_mesh.training import clock, preflight
 from gpt_mesh.training.hooks import deadline
 from gpt_mesh.training.trainer import Trainer
 
@@ -36,13 +35,13 @@ def forty_sequences(**overrides):
     ],
 )
 def test_a_length_becomes_the_first_step_that_reaches_it(length, steps):
-    assert Inputs.of(forty_sequences(**length)).training_config.run.train_steps == steps
+    assert preflight.step_config(Inputs.of(forty_sequences(**length))).run.train_steps == steps
 
 
 def test_an_epoch_of_pairs_counts_their_sequences_and_not_their_tokens():
     Path("pairs.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 8)
     config = text_config("run", datasets="pairs.jsonl", pack_examples=False, train_epochs=3)
-    assert Inputs.of(config).training_config.run.train_steps == 3 * 8 // 4
+    assert preflight.step_config(Inputs.of(config)).run.train_steps == 3 * 8 // 4
 
 
 def test_any_length_given_as_an_override_replaces_the_others():
@@ -61,7 +60,7 @@ def test_the_schedule_follows_the_length_and_what_is_done_counts_when_the_batch_
     Estimator(config).train()
     assert "at step 4 already. To train on, raise train_epochs" in capsys.readouterr().err
     for length in {"train_epochs": 1}, {"train_tokens": 640}:  # 16 sequences are done, and 24 are left.
-        assert Inputs.of(config.replace(train_batch_size=8, **length)).train_steps == 4 + 3
+        assert preflight.train_steps(Inputs.of(config.replace(train_batch_size=8, **length))) == 4 + 3
 
 
 @pytest.mark.parametrize(
@@ -87,14 +86,14 @@ def test_budgets_that_need_data_are_refused_with_an_input_fn_alone(key, message)
 
 
 def test_max_hours_counts_from_the_commands_start_and_the_same_command_goes_on(monkeypatch, capsys):
-    now, finish_call, check = [0.0], Trainer.finish, Inputs.check_trainable
+    now, finish_call, check = [0.0], Trainer.finish, preflight.check
 
     def taking(minutes, function):
         return lambda *given, **named: now.append(now[-1] + 60 * minutes) or function(*given, **named)
 
     for module in clock, deadline:
         monkeypatch.setattr(module, "time", type("Clock", (), {"monotonic": lambda: now[-1]}))
-    monkeypatch.setattr(Inputs, "check_trainable", taking(12, check))  # Once before `train`, and once in it.
+    monkeypatch.setattr(preflight, "check", taking(12, check))  # Once before `train`, and once in it.
     monkeypatch.setattr(Trainer, "finish", taking(10, finish_call))
     config = text_config_file("run", max_hours=1, train_steps=6, eval_steps=0)
     status, _, err = command(capsys, "train", config)
@@ -106,12 +105,15 @@ def test_max_hours_counts_from_the_commands_start_and_the_same_command_goes_on(m
 
 @pytest.mark.parametrize(("step", "is_near"), [(8, False), (9, True)])
 def test_max_hours_leaves_time_for_an_evaluation_that_it_has_yet_to_see(one_device, step, is_near):
-    trained = session_of(one_device.run())
+    trained = one_device.run().run.state
     config = trained.config.replace(max_hours=1, steps_per_eval=10, eval_steps=200)
-    hook = deadline.Deadline(SimpleNamespace(config=config, model=trained.model, state={}), clock.start(), 1)
+    hook = deadline.Deadline(
+        SimpleNamespace(config=config, mesh=trained.mesh, trainer=trained.trainer, variables={}),
+        clock.start(),
+    )
     for done in step - 1, step:  # A step takes a minute, so 200 batches would take over an hour.
         hook.after_step({"step": done, "tokens_per_second": 64 / 60})
-    assert hook.is_near == is_near
+    assert hook.asks_to_stop() == is_near
 
 
 @pytest.mark.long

@@ -3,14 +3,30 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DROPOUT, command, metrics_of, random_ids, random_input_fn, small, text_config, trained
+import transformers
+from reference import Reference
+from support import (
+    DROPOUT,
+    TWO_BY_TWO,
+    command,
+    metrics_of,
+    perturbed,
+    random_ids,
+    random_input_fn,
+    relative_error,
+    small,
+    text_config,
+    trained,
+)
+from vocabularies import save_tokenizer
 
 from gpt_mesh import Estimator, Hook, InputError
 from gpt_mesh.checkpoint.source import Progress
-from gpt_mesh.estimator import session_of
 from gpt_mesh.inputs import Inputs
+from gpt_mesh.loaded import load
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.ops import random
+from gpt_mesh.training.loop import Loop
 
 
 def test_training_on_text_learns_and_evaluates_at_its_interval():
@@ -76,8 +92,8 @@ def test_new_data_names_the_tokenizer_of_a_model_without_one_in_any_order(capsys
     Path("text.txt").write_text("To be or not to be. " * 20)
     assert command(capsys, "tokenize", "text.txt", "--output-dir", "data", "--tokenizer", "bytes")[0] == 0
     inputs = Inputs.stored("run", None, {"datasets": "data"})
-    assert not opens_data_first or inputs.corpus.named_tokenizer
-    assert inputs.source.tokenizer is None and inputs.tokenizer.encode("Hi") == [72, 105]
+    assert not opens_data_first or inputs.data.corpus.named_tokenizer
+    assert inputs.source.tokenizer is None and inputs.data.tokenizer.encode("Hi") == [72, 105]
 
 
 def test_overfit_batch_repeats_the_first_batch():
@@ -116,9 +132,9 @@ def test_a_finished_run_says_so_and_changes_nothing(one_device, capsys):
 
 def test_float16_retries_an_overflow_instead_of_skipping_the_batch(one_device, monkeypatch):
     expected = one_device.run()
-    monkeypatch.setattr("gpt_mesh.session.Progress", lambda: Progress(loss_scale=2.0**24))
+    monkeypatch.setattr("gpt_mesh.training.state.Progress", lambda: Progress(loss_scale=2.0**24))
     run = trained(precision="float16")
-    assert session_of(run).progress.loss_scale < 2.0**22
+    assert run.run.state.progress.loss_scale < 2.0**22
     np.testing.assert_allclose(metrics_of(run, "grad_norm"), metrics_of(expected, "grad_norm"), rtol=0.01)
 
 
@@ -138,3 +154,78 @@ def test_logits_of_a_prefix_do_not_depend_on_what_follows():
 def test_logits_of_bad_ids_are_an_error(ids):
     with pytest.raises(InputError, match="ids"):
         Estimator(small()).logits(ids)
+
+
+@pytest.mark.parametrize(
+    "placement",
+    [
+        {},
+        {**TWO_BY_TWO, "layout": "layers:x,embd:y"},
+        {**TWO_BY_TWO, "layout": "batch:x,sequence:y", "scan_layers": True},
+    ],
+)
+def test_hidden_states_are_those_of_plain_pytorch(placement):
+    estimator = perturbed(
+        Estimator(
+            small(n_layer=4, attention_types=["global", "local"], local_attention_radius=3, **placement)
+        )
+    )
+    reference, ids, expected = Reference(estimator.config, estimator.weights()), random_ids(3, 11), []
+    block = reference.block
+    reference.block = lambda *given: expected.append(block(*given)) or expected[-1]
+    reference.logits(ids)
+    actual = estimator.hidden_states(ids)
+    assert actual.shape == (4, 3, 11, 32)
+    assert relative_error(actual, np.stack([x.detach() for x in expected])) < 1e-5
+
+
+def test_weights_are_those_that_are_stored_though_the_devices_hold_them_rounded(one_device, monkeypatch):
+    monkeypatch.setattr("gpt_mesh.placement.served.LEAST_ELEMENTS", 0)
+    folder = one_device.run().config.model_path
+    estimator = Estimator.load(folder, precision="bfloat16")
+    stored, weights = tf.train.load_checkpoint(f"{folder}/checkpoint-00000003/tensors"), estimator.weights()
+    assert estimator.model.placed.is_rounded and len(weights) == 20
+    np.testing.assert_equal(weights, {name: stored.get_tensor(name) for name in weights})
+
+
+def test_the_tokenizer_gives_the_ids_of_transformers_and_of_a_prompt():
+    save_tokenizer("byte-fallback", "pieces")
+    estimator, text = Estimator(small(tokenizer="pieces", n_vocab=None)), "the cat sat"
+    ids = estimator.tokenizer.encode(text)
+    assert ids == transformers.AutoTokenizer.from_pretrained("pieces")(text).input_ids and ids[0] == 1
+    assert estimator.tokenizer.decode(np.array(ids)) == text and estimator.tokenizer.decode([]) == ""
+    assert estimator.tokenizer.encode_pair("the cat", " sat") == (ids[:3], ids[3:])
+
+
+def test_a_run_holds_a_second_model_on_its_mesh(one_device):
+    other, ids = one_device.run({"n_layer": 2}), random_ids(2, 16)
+    run = trained(**TWO_BY_TWO)
+    second = load(Estimator.load(other.config.model_path, device_count=4).inputs, run.model.placed.mesh)
+    assert second.placed.mesh is run.model.placed.mesh
+    run.train(random_input_fn, max_steps=4)
+    assert relative_error(second.scorer.logits(ids), other.logits(ids)) < 1e-5
+
+
+def test_the_order_of_a_runs_hooks_changes_nothing(monkeypatch):
+    def outcome(folder):
+        keys = {
+            "train_steps": 5,
+            "steps_per_eval": 1,
+            "steps_per_checkpoint": 2,
+            "keep_checkpoints": 1,
+            "peak_tflops": 1,
+        }
+        run = Estimator(text_config(folder, **keys)).train()
+        timed = ("tokens_per_second", "data_wait_seconds", "mfu")
+        lines = [{key: key in timed or x for key, x in line.items()} for line in metrics_of(run)]
+        return (
+            lines,
+            Estimator.load(folder).inputs.progress,
+            sorted(x.name for x in Path(folder).glob("checkpoint-*")),
+        )
+
+    expected = outcome("usual")
+    monkeypatch.setattr(
+        "gpt_mesh.training.run.Loop", lambda *given: Loop(*given[:3], given[3][::-1], *given[4:])
+    )
+    assert outcome("reversed") == expected

@@ -28,10 +28,10 @@ from support import (
     weights_of,
 )
 
-from gpt_mesh import Estimator, Hook, InputError, files, runtime
+from gpt_mesh import Estimator, Hook, InputError, files
 from gpt_mesh.cli import main
 from gpt_mesh.errors import RunError
-from gpt_mesh.estimator import session_of
+from gpt_mesh.host import runtime
 from gpt_mesh.training import lock, signals
 from gpt_mesh.training.trainer import Trainer
 
@@ -178,10 +178,10 @@ def test_these_tests_pass_in_a_background_job_that_ignores_hang_ups_and_ctrl_c(t
 def poison(monkeypatch, steps):
     queue = Trainer.queue
 
-    def poisoned(self, call, progress):
+    def poisoned(self, call):
         if call.done + 1 in steps:
-            call.batches[0].weights[0, 0] = np.inf
-        queue(self, call, progress)
+            call.batches[0]["weights"][0, 0] = np.inf
+        queue(self, call)
 
     monkeypatch.setattr(Trainer, "queue", poisoned)
 
@@ -189,7 +189,7 @@ def poison(monkeypatch, steps):
 @pytest.mark.parametrize("opt_name", ["adamw", "adafactor", "muon"])
 def test_a_step_that_is_not_finite_changes_nothing(monkeypatch, capsys, opt_name):
     def state(run):
-        return {name: variable.slices[0].numpy() for name, variable in session_of(run).state.items()}
+        return {name: variable.slices[0].numpy() for name, variable in run.run.state.variables.items()}
 
     before = state(trained(opt_name=opt_name, train_steps=2))
     poison(monkeypatch, {3})
@@ -301,7 +301,7 @@ def test_a_finished_run_whose_last_checkpoint_is_damaged_makes_it_again(one_devi
     config = one_device.copy("run", steps_per_checkpoint=2)
     flip_a_bit(next(Path("run/checkpoint-00000003").glob("tensors.data-*")))
     status, out, err = command(capsys, "inspect", "run", "--json")
-    assert (status, json.loads(out)["step"]) == (0, 2) and "00000003/tensors.data" in err
+    assert (status, json.loads(out)["step"]) == (0, 2) and "00000003/tensors: is damaged" in err
     status, out, err = command(capsys, "inspect", "run/checkpoint-00000003")
     assert (status, out) == (2, "") and "is damaged" in err
     resumed = Estimator(config).train(random_input_fn)

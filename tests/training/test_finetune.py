@@ -18,6 +18,7 @@ from gpt_mesh.inputs import Inputs
 from gpt_mesh.planning import advice
 from gpt_mesh.planning.hardware import named_hardware
 from gpt_mesh.planning.plan import make_plan
+from gpt_mesh.training import preflight
 
 QUICK = ["precision=float32", "train_steps=4"]
 
@@ -62,7 +63,7 @@ def fitted(name="finetune", **keys):
 
 
 def epochs_of(inputs):
-    return inputs.train_steps * inputs.config.batch_size / inputs.corpus.sequences_per_epoch
+    return preflight.train_steps(inputs) * inputs.config.batch_size / inputs.data.corpus.sequences_per_epoch
 
 
 def test_a_model_and_data_are_all_that_it_needs(theirs, capsys):
@@ -119,8 +120,8 @@ def test_under_init_from_a_pretraining_config_gives_nothing_that_was_not_typed(t
         assert dict(inputs.config) | {"tokenizer": None} == expected
     config = inputs.config
     assert config.model_path == "runs/finetune" and 1 <= epochs_of(inputs) < 3.1
-    assert 0 < config.warmup_steps <= inputs.train_steps / 10 < 1000
-    assert 0 < config.steps_per_checkpoint <= inputs.train_steps / 2 + 1
+    assert 0 < config.warmup_steps <= preflight.train_steps(inputs) / 10 < 1000
+    assert 0 < config.steps_per_checkpoint <= preflight.train_steps(inputs) / 2 + 1
     typed = fitted(name, lr=0.5, warmup_steps=900, train_batch_size=3, n_ctx=200).config
     assert (typed.lr, typed.warmup_steps, typed.batch_size, typed.n_ctx) == (0.5, 900, 3, 200)
 
@@ -129,13 +130,16 @@ def test_under_init_from_a_pretraining_config_gives_nothing_that_was_not_typed(t
 def test_three_epochs_are_three_epochs(theirs, count):
     chats("chats.jsonl", sums(count))
     inputs = fitted("gpt2_small", train_epochs=3)
-    assert 3 <= epochs_of(inputs) < 3.1 and inputs.config.warmup_steps <= inputs.train_steps / 10
+    assert 3 <= epochs_of(inputs) < 3.1 and inputs.config.warmup_steps <= preflight.train_steps(inputs) / 10
 
 
 @pytest.mark.parametrize("length", [{"train_epochs": 3}, {"train_tokens": 10**6}, {"train_steps": 100}])
 def test_from_scratch_an_untyped_batch_and_warm_up_do_not_swallow_the_run(length):
     inputs = Inputs.of(Config.load("gpt2_small", datasets="python-docs", tokenizer="bytes", **length))
-    assert inputs.train_steps >= 32 and inputs.config.warmup_steps <= inputs.train_steps / 10
+    assert (
+        preflight.train_steps(inputs) >= 32
+        and inputs.config.warmup_steps <= preflight.train_steps(inputs) / 10
+    )
     assert "train_epochs" not in length or 3 <= epochs_of(inputs) < 3.1
     typed = Config.load("gpt2_small", datasets="python-docs", tokenizer="bytes", warmup_steps=700, **length)
     config = Inputs.of(typed.replace(train_batch_size=512)).config
@@ -145,9 +149,9 @@ def test_from_scratch_an_untyped_batch_and_warm_up_do_not_swallow_the_run(length
 def test_a_shipped_recipe_at_its_own_length_is_as_its_file_says():
     for path in shipped_folder().glob("*.json"):
         if path.stem != "finetune":
-            config, stated = Inputs.of(Config.load(path.stem)).for_training(), json.loads(path.read_text())
+            inputs, stated = Inputs.of(Config.load(path.stem)).for_training(), json.loads(path.read_text())
             resolved = fitting.for_pretraining(Config.load(path.stem), None).resolved
-            assert config.train_steps == stated["train_steps"] and resolved.items() >= stated.items()
+            assert inputs.config.train_steps == stated["train_steps"] and resolved.items() >= stated.items()
 
 
 def test_the_context_fits_the_longest_example_and_samples_still_get_the_models(theirs, capsys):
@@ -173,11 +177,11 @@ def test_the_context_fits_the_longest_example_and_samples_still_get_the_models(t
 
 def test_a_short_text_is_cut_into_enough_sequences_and_notes_come_once(theirs, capsys):
     Path("text.txt").write_text("the cat sat on a mat. " * 200)
-    assert fitted(datasets="text.txt").corpus.sequences_per_epoch >= 16
+    assert fitted(datasets="text.txt").data.corpus.sequences_per_epoch >= 16
     assert fitted(datasets="python-docs").config.n_ctx == 512
     chats("chats.jsonl", [*sums(30), turns("no reply")])
     capsys.readouterr()
-    fitted().check_trainable(False)
+    preflight.check(fitted())
     assert capsys.readouterr().err.count("Skipped") == 1
 
 
@@ -233,7 +237,7 @@ def test_plan_plans_it_in_either_spelling(theirs, capsys):
         json.loads(command(capsys, "plan", "finetune", *line, "--hardware", "t4", "--json")[1])
         for line in lines
     )
-    assert first == second and (first["steps"], first["n_ctx"]) == (fitted().train_steps, 64)
+    assert first == second and (first["steps"], first["n_ctx"]) == (preflight.train_steps(fitted()), 64)
 
 
 @pytest.mark.parametrize(
@@ -270,3 +274,9 @@ def test_a_model_without_a_hugging_face_form_says_so_before_its_first_step(capsy
 def test_a_wrong_argument_from_python_is_an_input_error(call, named):
     with pytest.raises(InputError, match=named):
         call(Estimator(small()))
+
+
+def test_a_config_that_leaves_nothing_to_fit_keeps_its_own_settings():
+    Estimator(small()).export("base")
+    config = text_config("run", init_from="base", tokenizer=None, opt_name="adafactor")
+    assert Estimator(Config(config.given)).train().config.opt_name == "adafactor"

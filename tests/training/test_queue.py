@@ -8,7 +8,6 @@ from support import assert_same_bits, metrics_of, random_ids, random_input_fn, s
 
 from gpt_mesh import Estimator, Hook
 from gpt_mesh.checkpoint.source import Progress
-from gpt_mesh.estimator import session_of
 from gpt_mesh.mesh.programs import Mesh
 from gpt_mesh.training.trainer import Trainer
 
@@ -22,7 +21,7 @@ class Watcher(Hook):
         self.estimator, self.ahead = estimator, {}
 
     def after_step(self, metrics):
-        self.ahead[metrics["step"]] = self.estimator._run.trainer.queued_steps
+        self.ahead[metrics["step"]] = self.estimator.run.state.trainer.queued_steps
 
 
 @pytest.fixture
@@ -85,7 +84,7 @@ def test_a_dataset_that_ends_loses_no_queued_step(one_device, queue):
 
 
 def test_float16_overflows_and_doublings_change_no_bit(queue, monkeypatch):
-    monkeypatch.setattr("gpt_mesh.session.Progress", lambda: Progress(loss_scale=2.0**18))
+    monkeypatch.setattr("gpt_mesh.training.state.Progress", lambda: Progress(loss_scale=2.0**18))
     monkeypatch.setattr("gpt_mesh.training.loss_scale._STEPS_TO_DOUBLE", 3)
     expected, dropped, abandon = trained(precision="float16", train_steps=16), [], Trainer.abandon
     monkeypatch.setattr(Trainer, "abandon", lambda self: dropped.append(abandon(self)) or dropped[-1])
@@ -93,4 +92,4 @@ def test_float16_overflows_and_doublings_change_no_bit(queue, monkeypatch):
     run = trained(precision="float16", train_steps=16)
     assert sum(dropped) >= 2
     assert_same_bits(run, expected)
-    assert session_of(run).progress == session_of(expected).progress
+    assert run.run.state.progress == expected.run.state.progress

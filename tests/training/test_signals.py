@@ -9,7 +9,7 @@ from children import reaped, usual_signals
 # Like a step of a large model, the hash does not return to Python for minutes.
 LONG_STEP = """
 import hashlib
-from gpt_mesh import runtime
+from gpt_mesh.host import runtime
 from gpt_mesh.training import signals
 runtime.own_process()
 with signals.caught():

@@ -26,7 +26,6 @@ from support import (
 )
 
 from gpt_mesh import Estimator, InputError
-from gpt_mesh.estimator import session_of
 from gpt_mesh.mesh.shim import tf
 
 IDS = random_ids(4, 17)
@@ -172,9 +171,9 @@ def test_frozen_weights_are_held_in_sixteen_bits_and_stored_once(precision):
     }
     config = small(**keys, model_path="run")
     first = Estimator(config).train(random_input_fn, max_steps=2)
-    session = session_of(first)
-    assert session.model.weights["token_embedding"].slices[0].dtype.name == precision
-    assert {name.rpartition("/")[0] for name in session.slots} == {
+    weights = first.model.placed.weights
+    assert weights["token_embedding"].slices[0].dtype.name == precision
+    assert {name.rpartition("/")[0] for name in first.run.state.variables.keys() - weights.keys()} == {
         f"layer_0/{projection}/lora_{letter}"
         for projection in ("attention/query", "mlp/out")
         for letter in "ab"

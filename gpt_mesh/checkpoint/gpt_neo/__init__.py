@@ -1,5 +1,3 @@
 """Checkpoints that gpt-neo wrote."""
 
 from gpt_mesh.checkpoint.gpt_neo.bundle import newest_in, open_model
-
-__all__ = ["newest_in", "open_model"]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpt_mesh import files, runtime
+from gpt_mesh import files
 from gpt_mesh.checkpoint import native
 from gpt_mesh.checkpoint.gpt_neo import names
 from gpt_mesh.checkpoint.gpt_neo.slots import place_of
@@ -18,10 +18,11 @@ from gpt_mesh.checkpoint.source import DamagedError, Progress, Source
 from gpt_mesh.config import Config, ModelSettings, limits
 from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
+from gpt_mesh.host import runtime
 
 FILE_NAME = re.compile(r"(model\.ckpt-(\d+))(\.index|\.meta|\.data-\d+-of-\d+)?")
 
-Shapes = dict[str, list[int]]
+_Shapes = dict[str, list[int]]
 
 
 def open_model(model: str, config_file: str | None, fallback: Config | None = None) -> Source | None:
@@ -59,7 +60,7 @@ def newest_in(model_path: str, config: Config) -> Source | None:
 @dataclass(kw_only=True)
 class NeoCheckpoint(Source):
     dtypes: dict[str, Any]
-    shapes: Shapes
+    shapes: _Shapes
     _last: tuple[str, np.ndarray] | None = field(default=None, repr=False)
 
     def has(self, name: str) -> bool:
@@ -131,7 +132,7 @@ def _opened(prefix: str, config: Config, name: str, working_folders: list[str]) 
     )
 
 
-def _mismatch(model: ModelSettings, stored: Shapes) -> str | None:
+def _mismatch(model: ModelSettings, stored: _Shapes) -> str | None:
     """Why these tensors are not this model's. One that is left over counts, or part of a model would load."""
     from gpt_mesh.model import parameters_of
 

@@ -8,5 +8,3 @@ from gpt_mesh.checkpoint.hugging_face.model import (
     is_model,
     open_model,
 )
-
-__all__ = ["CONFIG", "INDEX", "WEIGHTS", "HuggingFaceModel", "is_model", "open_model"]

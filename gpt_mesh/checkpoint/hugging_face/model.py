@@ -10,7 +10,7 @@ from typing import Any
 from gpt_mesh import files, hub
 from gpt_mesh.checkpoint.hugging_face import config as hugging_face_config
 from gpt_mesh.checkpoint.hugging_face import safetensors
-from gpt_mesh.checkpoint.hugging_face.names import Place, full_name, head_of, places_of
+from gpt_mesh.checkpoint.hugging_face.names import TensorName, full_name, head_of, places_of
 from gpt_mesh.checkpoint.hugging_face.safetensors import StoredTensor
 from gpt_mesh.checkpoint.source import Source
 from gpt_mesh.config import Config, limits
@@ -29,7 +29,7 @@ _Find = Callable[[str], str | None]
 
 @dataclass(kw_only=True)
 class HuggingFaceModel(Source):
-    places: dict[str, Place]
+    places: dict[str, TensorName]
     tensors: dict[str, StoredTensor]
 
     @property

@@ -10,7 +10,7 @@ HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
-class Place:
+class TensorName:
     tensor: str
     inputs: int = 0  # How many of our leading dimensions are the matrix's rows; 0 for a vector.
     transposed: bool = False  # `Linear` stores [outputs, inputs].
@@ -137,17 +137,17 @@ def full_name(model_type: str, tensor: str) -> str:
     return names.head if tensor in (HEAD, names.head) else names.prefix + tensor.removeprefix(names.prefix)
 
 
-def places_of(model_type: str, settings: ModelSettings) -> dict[str, Place]:
+def places_of(model_type: str, settings: ModelSettings) -> dict[str, TensorName]:
     """By our names, for `settings` that were read from a config of this type."""
     names = _NAMES[model_type]
-    places = {"token_embedding": Place(f"{names.prefix}{names.tokens}.weight", 1)}
+    places = {"token_embedding": TensorName(f"{names.prefix}{names.tokens}.weight", 1)}
     if names.positions:
-        places["position_embedding"] = Place(f"{names.prefix}{names.positions}.weight", 1)
+        places["position_embedding"] = TensorName(f"{names.prefix}{names.positions}.weight", 1)
 
     def add_norm(ours: str, theirs: str) -> None:
-        places[f"{ours}/gain"] = Place(f"{theirs}.weight")
+        places[f"{ours}/gain"] = TensorName(f"{theirs}.weight")
         if not settings.rmsnorm:
-            places[f"{ours}/bias"] = Place(f"{theirs}.bias")
+            places[f"{ours}/bias"] = TensorName(f"{theirs}.bias")
 
     for layer in range(settings.n_layer):
         for part, module in (names.in_layer | (_QK_NORMS if settings.qk_norm else {})).items():
@@ -158,12 +158,12 @@ def places_of(model_type: str, settings: ModelSettings) -> dict[str, Place]:
             is_fused = list(names.in_layer.values()).count(module) > 1
             third = _PROJECTIONS.index(part) if is_fused else None
             inputs = 3 if part == "attention/output" else 1
-            places[f"{ours}/weight"] = Place(
+            places[f"{ours}/weight"] = TensorName(
                 f"{theirs}.weight", inputs, names.transposed, third, names.by_head
             )
             if settings.bias and (settings.qkv_bias if part in _PROJECTIONS else names.dense_bias):
-                places[f"{ours}/bias"] = Place(f"{theirs}.bias", third=third, by_head=names.by_head)
+                places[f"{ours}/bias"] = TensorName(f"{theirs}.bias", third=third, by_head=names.by_head)
     add_norm("final_norm", names.prefix + names.final_norm)
     if settings.no_weight_tie:
-        places["output/weight"] = Place(names.head, 1)
+        places["output/weight"] = TensorName(names.head, 1)
     return places

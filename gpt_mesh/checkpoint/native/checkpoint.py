@@ -7,30 +7,31 @@ import hashlib
 import math
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
+import numpy as np
 
 from gpt_mesh import files
-from gpt_mesh.checkpoint.native import bundle_index
 from gpt_mesh.checkpoint.native.reading import (
     BUNDLE,
+    DIGESTS,
     FORMAT,
     FROZEN,
     MARKER,
     VERSION,
     checksum,
+    index_of,
     is_complete,
     read_bundle,
     refuse_special,
     slice_spec,
 )
-from gpt_mesh.checkpoint.source import DamagedError, Progress, Source, T, shape_of
+from gpt_mesh.checkpoint.source import DamagedError, Progress, Source, T, shape_of, whole_region
 from gpt_mesh.config.reading import read_json_object
-from gpt_mesh.console import note
+from gpt_mesh.console import ProgressBar, note
 from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer.loading import LocalFolder
 
@@ -38,19 +39,15 @@ from gpt_mesh.tokenizer.loading import LocalFolder
 _STORED_AS = {"float32": "float32", "bfloat16": "bfloat16", "float16": "int16"}
 _MOST_SUCCESSORS = 20
 
-
-class Frozen(NamedTuple):
-    """How to read a checkpoint's frozen tensors."""
-
-    types: Mapping[str, str]
-    spares: Mapping[str, Callable[[], Any]]  # For each one that is damaged, what gives its whole value.
+Spares = dict[str, Callable[[], np.ndarray]]  # For each damaged tensor, what gives its whole value.
 
 
 @dataclass(kw_only=True)
 class Checkpoint(Source):
     manifest: dict[str, Any]
     # Finds damaged frozen tensors elsewhere, or raises.
-    recover: Callable[["Checkpoint", DamagedError], Frozen] | None = None
+    recover: Callable[["Checkpoint", DamagedError], Spares] | None = None
+    spares: Spares = dataclasses.field(default_factory=dict)
     # For one that was chosen from a run's folder: chooses again.
     successor: Callable[[], "Checkpoint | None"] | None = None
     held_in: str | None = None  # Where its bundles stay readable while it is pruned.
@@ -84,12 +81,14 @@ class Checkpoint(Source):
                 settings={key: values[key] for key in given},
                 defaults={key: value for key, value in values.items() if key not in given},
                 tokenizer=LocalFolder(folder) if "tokenizer.json" in manifest["files"] else None,
+                plugins=msgspec.convert(manifest.get("plugins", {}), dict[str, str]),
                 progress=_progress(manifest["progress"]),
                 manifest=manifest
                 | {
                     "version": msgspec.convert(manifest["version"], int),
                     "tensors": {name: list(shape_of(shape)) for name, shape in manifest["tensors"].items()},
                     FROZEN: manifest.get(FROZEN, {}),
+                    DIGESTS: msgspec.convert(manifest.get(DIGESTS, {}), dict[str, str]),
                     "working_folder": os.fspath(manifest["working_folder"]),
                     "origins": msgspec.convert(manifest.get("origins", []), list[str]),
                     "first_seed": msgspec.convert(manifest.get("first_seed"), int | None),
@@ -116,27 +115,28 @@ class Checkpoint(Source):
         with self._named():
             _check_file(files.join(self.held_in or self.path, name), self.manifest["files"].get(name, {}))
 
-    def pieces(self, bundle: str) -> list[bundle_index.Stored]:
-        with self._named():
-            return bundle_index.read(files.join(self.held_in or self.path, bundle))
-
     def check_indexes(self) -> None:
-        """Raises `DamagedError` unless the bundles list all of each tensor, in its type. It reads no data."""
-        tensors, frozen, listed = self.manifest["tensors"], self.manifest[FROZEN], self.manifest["files"]
+        """Raises `DamagedError` unless the bundles hold all of each tensor, in its type. It reads no data."""
+        tensors, frozen = self.manifest["tensors"], self.manifest[FROZEN]
         for bundle in [BUNDLE, FROZEN] if frozen else [BUNDLE]:
-            self.check_file(f"{bundle}.index")
-            found: Counter[tuple] = Counter()
-            for piece in self.pieces(bundle):
-                if piece.offset + piece.size <= listed.get(os.path.basename(piece.path), {}).get("bytes", -1):
-                    count = math.prod(span.stop - span.start for span in piece.region)
-                    found[piece.name, piece.dtype, piece.shape] += count
-            for name in frozen if bundle == FROZEN else tensors.keys() - frozen.keys():
-                if found[name, frozen.get(name, "float32"), tuple(tensors[name])] != math.prod(tensors[name]):
-                    raise DamagedError(f"{files.join(self.path, bundle)}: lacks some or all of {name}.")
+            types = frozen if bundle == FROZEN else dict.fromkeys(tensors.keys() - frozen.keys(), "float32")
+            wanted = {name: (_STORED_AS[dtype], tensors[name]) for name, dtype in types.items()}
+            size = sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in wanted.values())
+            data = [
+                self.manifest["files"][name]["bytes"] for name in self.files_of(bundle) if ".data-" in name
+            ]
+            if index_of(prefix := files.join(self.path, bundle)) != wanted or sum(data) != size:
+                raise DamagedError(f"{prefix}: lacks a tensor, or a part of one.")
 
-    def verify(self) -> None:
-        """Reads every tensor, and raises `DamagedError` unless all match their checksums or can be recovered."""
-        self._holding(Checkpoint._verify)
+    def verify(self, names: Iterable[str] | None = None) -> None:
+        """Reads these tensors, or all. Raises `DamagedError` unless they match their checksums or can be recovered."""
+
+        def read_all(checkpoint: Checkpoint) -> None:
+            with ProgressBar("checking", None) as progress:
+                for name in names or self.manifest["tensors"]:
+                    progress.advance(checkpoint.whole(name).nbytes)
+
+        self._holding(read_all)
 
     def reading(self, use: Callable[[Source], T]) -> T:
         checkpoint = self
@@ -165,26 +165,31 @@ class Checkpoint(Source):
             )
         if name not in self.manifest[FROZEN]:
             return self._read(BUNDLE, name, region, "float32")
-        try:
-            return self._read_frozen(name, region)
-        except DamagedError as damage:
-            self._recover(damage)
-        return self._read_frozen(name, region)
+        if name not in self.spares:
+            try:
+                return self._read(FROZEN, name, region, self.frozen_types[name])
+            except DamagedError as damage:
+                if not (self.recover and is_complete(self.path)):
+                    raise
+                self.spares.update(self.recover(self, damage))
+                if name not in self.spares:  # The fault has passed.
+                    raise
+        return self.spares[name]()[region]
+
+    def whole(self, name: str) -> np.ndarray:
+        shape = self.manifest["tensors"][name]
+        return np.asarray(self.read(name, tuple(shape), whole_region(shape)))
 
     @functools.cached_property
-    def frozen(self) -> Frozen:
-        """Raises `DamagedError` if a frozen file is missing or has another size."""
-        types = self.manifest[FROZEN]
-        for name in {f"{FROZEN}.index", *self.files_of(FROZEN)} if types else ():
-            self.check_file(name)
-        if types and self.manifest["version"] == 2:
-            # Its marker has the run's latest precision, and not the one in which the bundle was written.
-            types = types | {piece.name: piece.dtype for piece in self.pieces(FROZEN)}
-        return Frozen(types, {})
-
-    def _read_frozen(self, name: str, region: tuple[slice, ...]) -> Any:
-        types, spares = self.frozen
-        return spares[name]()[region] if name in spares else self._read(FROZEN, name, region, types[name])
+    def frozen_types(self) -> Mapping[str, str]:
+        """Those in which the bundle was written. The marker of version 2 has the run's latest precision instead."""
+        self.check_file(f"{FROZEN}.index")
+        with self._named():
+            index = index_of(files.join(self.held_in or self.path, FROZEN))
+        names = {stored: name for name, stored in _STORED_AS.items()}
+        return self.manifest[FROZEN] | {
+            name: names.get(dtype, "float32") for name, (dtype, _) in index.items()
+        }
 
     def _read(self, bundle: str, name: str, region: tuple[slice, ...], dtype: str) -> Any:
         spec = slice_spec(tuple(self.manifest["tensors"][name]), region)
@@ -193,22 +198,6 @@ class Checkpoint(Source):
         if list(value.shape) != [span.stop - span.start for span in region]:
             raise DamagedError(f"{self.path}: is damaged; {name} has another shape than {MARKER} says.")
         return value.numpy().view("float16") if dtype == "float16" else value
-
-    def _verify(self) -> None:
-        folder = self.held_in or self.path
-        with self._named():
-            bundle_index.verify(files.join(folder, BUNDLE))
-        try:
-            if self.frozen.types:
-                with self._named():
-                    bundle_index.verify(files.join(folder, FROZEN))
-        except DamagedError as damage:
-            self._recover(damage)
-
-    def _recover(self, damage: DamagedError) -> None:
-        if not (self.recover and is_complete(self.path)):
-            raise damage
-        self.frozen = self.recover(self, damage)
 
     def _holding(self, use: Callable[["Checkpoint"], T]) -> T:
         names = [name for name in files.list_dir(self.path) if name.startswith((f"{BUNDLE}.", f"{FROZEN}."))]
@@ -285,6 +274,10 @@ def _check_file(path: str, stored: dict[str, Any]) -> None:
         )
     if "sha256" in stored and sha256(path) != stored["sha256"]:
         raise DamagedError(f"{path}: is damaged; its checksum does not match.")
+
+
+def digest_of(value: np.ndarray) -> str:
+    return hashlib.sha256(value.tobytes()).hexdigest()
 
 
 def sha256(path: str) -> str:

@@ -9,16 +9,16 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from gpt_mesh import files, runtime
+from gpt_mesh import files
 from gpt_mesh.checkpoint.source import DamagedError
 from gpt_mesh.errors import reason_of
+from gpt_mesh.host import runtime
 
 FORMAT, VERSION = "gpt-mesh checkpoint", 3
 MARKER = "checkpoint.json"
-UNFINISHED = (
-    "part-unfinished"  # There during a save. It tells one that was killed from a marker that is lost.
-)
-BUNDLE, FROZEN = "tensors", "frozen"
+# This file is there during a save, so that a killed save is not taken for a checkpoint that lost its marker.
+UNFINISHED = "part-unfinished"
+BUNDLE, FROZEN, DIGESTS = "tensors", "frozen", "frozen_sha256"
 
 
 def folder_of(model_path: str, step: int) -> str:
@@ -84,15 +84,29 @@ def refuse_special(prefix: str) -> None:
             files.refuse_special(files.join(folder, found))
 
 
+def index_of(prefix: str) -> dict[str, tuple[str, list[int]]]:
+    """The type and the shape of each tensor in a bundle."""
+    with _opened(prefix, "its index") as plain:
+        reader = runtime.tensorflow().compat.v1.train.NewCheckpointReader(plain)
+    shapes = reader.get_variable_to_shape_map()
+    return {name: (dtype.name, shapes[name]) for name, dtype in reader.get_variable_to_dtype_map().items()}
+
+
 def read_bundle(prefix: str, name: str, spec: str = "", dtype: str = "float32") -> Any:
     """Verifies the checksum of whatever it reads."""
-    tf = runtime.tensorflow()
+    with _opened(prefix, name) as plain:
+        return runtime.tensorflow().raw_ops.RestoreV2(
+            prefix=plain, tensor_names=[name], shape_and_slices=[spec], dtypes=[dtype]
+        )[0]
+
+
+@contextlib.contextmanager
+def _opened(prefix: str, what: str) -> Iterator[str]:
+    errors = runtime.tensorflow().errors
     try:
         with literal(prefix) as plain:
-            return tf.raw_ops.RestoreV2(
-                prefix=plain, tensor_names=[name], shape_and_slices=[spec], dtypes=[dtype]
-            )[0]
-    except tf.errors.OpError as error:
-        if isinstance(error, tf.errors.ResourceExhaustedError | tf.errors.UnavailableError):
-            raise  # No fault of the file's.
-        raise DamagedError(f"{prefix}: is damaged; {name} cannot be read ({reason_of(error)}).") from None
+            yield plain
+    except (errors.ResourceExhaustedError, errors.UnavailableError):
+        raise  # No fault of the file's.
+    except errors.OpError as error:
+        raise DamagedError(f"{prefix}: is damaged; {what} cannot be read ({reason_of(error)}).") from None

@@ -1,10 +1,10 @@
 """The frozen bundle that a run's checkpoints share. It is passed on only while it is intact."""
 
 import time
+from typing import Any
 
 from gpt_mesh import files
 from gpt_mesh.checkpoint import native
-from gpt_mesh.checkpoint.native import bundle_index
 from gpt_mesh.console import note
 from gpt_mesh.errors import InputError
 
@@ -21,7 +21,6 @@ class SharedBundle:
         self._names = checkpoint.files_of(native.FROZEN)
         self._stamps = None if checked_at is None else self._current_stamps()
         self._unlinked: list[str] = []
-        self.types: dict[str, str] = {}  # Those that it was written in, whatever the run's precision is now.
 
     @classmethod
     def of(cls, resumed: str) -> "SharedBundle | None":
@@ -31,6 +30,12 @@ class SharedBundle:
     def after(cls, saved: native.Checkpoint, earlier: "SharedBundle | None") -> "SharedBundle":
         """That of a checkpoint which was just saved, with the bundle from `earlier` or else with a new one."""
         return cls(saved, earlier._checked_at if earlier else time.monotonic())
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What a marker says of the bundle. Its types stay, whatever the run's precision is now."""
+        checkpoint = self._checkpoint
+        return {native.FROZEN: checkpoint.frozen_types, native.DIGESTS: checkpoint.manifest[native.DIGESTS]}
 
     def link_into(self, folder: str) -> bool:
         """False if the bundle has gone or is damaged, and must be written anew. Otherwise `copy_into` must follow."""
@@ -56,7 +61,7 @@ class SharedBundle:
             raise FileNotFoundError(checkpoint.path)
         for name in self._names:
             checkpoint.check_file(name)
-        self.types, stamps = dict(checkpoint.frozen.types), self._current_stamps()
+        stamps = self._current_stamps()
         rate = _BUCKET_BYTES_PER_SECOND if files.is_url(checkpoint.path) else _LOCAL_BYTES_PER_SECOND
         size = sum(checkpoint.manifest["files"][name]["bytes"] for name in self._names)
         if (
@@ -64,7 +69,7 @@ class SharedBundle:
             or stamps != self._stamps
             or time.monotonic() - self._checked_at > size / rate
         ):
-            bundle_index.verify(files.join(checkpoint.path, native.FROZEN))
+            checkpoint.verify(checkpoint.manifest[native.FROZEN])
             self._checked_at = time.monotonic()
 
     def _current_stamps(self) -> list[int] | None:

@@ -8,20 +8,18 @@ import json
 import math
 import os
 import platform
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpt_mesh import files, runtime
+from gpt_mesh import files, plugins
 from gpt_mesh.checkpoint import native, origins
-from gpt_mesh.checkpoint.native import local_bundle
-from gpt_mesh.checkpoint.native.local_bundle import Piece
 from gpt_mesh.checkpoint.native.sharing import SharedBundle
 from gpt_mesh.checkpoint.source import Progress
 from gpt_mesh.config import Config
 from gpt_mesh.errors import InputError, RunError, reason_of
-from gpt_mesh.mesh.hardware import host_memory
+from gpt_mesh.host import runtime
 from gpt_mesh.mesh.programs import Mesh, State
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.mesh.variables import Region, host_of, names_in, stored_shapes
@@ -31,9 +29,15 @@ from gpt_mesh.tokenizer import Tokenizer
 PIECE_ELEMENTS = 1 << 23
 # The threads are kept between saves: each new one would leave a buffer of 8 MB in another of malloc's arenas.
 _WRITERS = ThreadPoolExecutor(256, "write")
-_DIRECT_WRITERS = 3
 
-Entries = dict[str, list[Piece]]
+
+class _Entry(NamedTuple):
+    name: str
+    spec: str  # Its region of the whole tensor, in the bundle's notation.
+    value: tf.Tensor
+
+
+_Entries = dict[str, list[_Entry]]  # By the host that holds them.
 
 
 class Saver:
@@ -47,19 +51,20 @@ class Saver:
         tokenizer: Tokenizer | None,
         frozen: Collection[str] = (),
         resumed: str | None = None,
+        in_background: bool = False,
     ) -> None:
-        """The `frozen` variables are written once. Later checkpoints link to those files, or to `resumed`'s."""
+        """The `frozen` variables are written once. Later checkpoints link to those files, or to `resumed`'s.
+
+        `in_background` writes a snapshot while training goes on, which takes the state's memory once more.
+        """
         self._mesh, self._config, self._tokenizer = mesh, config, tokenizer
         self._shared = SharedBundle.of(resumed) if frozen and resumed and mesh.devices.is_chief else None
         self._start = origins.record(config, resumed) if mesh.devices.is_chief else {}
         self._frozen = {name: state[name] for name in frozen}
-        self._state = state = {name: variable for name, variable in state.items() if name not in frozen}
+        self._state = {name: variable for name, variable in state.items() if name not in frozen}
         self._thread = ThreadPoolExecutor(1, "save")
         self._pending: Future | None = None
-        # A snapshot is written in the background, except from a CPU to a local disk, where writing is as quick.
-        is_slow = mesh.devices.kind != "CPU" or files.is_url(config.model_path)
-        size = sum(4 * math.prod(variable.sharding.shape) for variable in state.values())
-        self._writes_later = is_slow and mesh.devices.processes == 1 and 4 * size < host_memory()
+        self._writes_later = in_background and mesh.devices.processes == 1
 
     def save(self, progress: Progress, after: Future | None = None, only_best: bool = False) -> None:
         """All processes must call it. The checkpoint is complete after `wait`, and not before `after` is.
@@ -68,7 +73,7 @@ class Saver:
         """
         self.wait()
         mesh, config = self._mesh, self._config
-        folder, progress = native.folder_of(config.model_path, progress.step), dataclasses.replace(progress)
+        folder = native.folder_of(config.model_path, progress.step)
         with _together(mesh, folder):
             if mesh.devices.is_chief:
                 if native.is_complete(folder):
@@ -101,11 +106,11 @@ class Saver:
                     self._tokenizer.save(folder)
                 if after:
                     after.result()
-                types = shared.types if shared else _types_of(self._frozen)
-                more = self._start | ({native.FROZEN: types} if types else {})
+                frozen = {native.FROZEN: _types_of(self._frozen)} if self._frozen else {}
+                more = self._start | (shared.fields if shared else frozen)
                 more |= {"only_best": True} if only_best else {}
                 saved = _write_marker(folder, self._frozen | self._state, config, progress, more)
-                self._shared = SharedBundle.after(saved, shared) if types else None
+                self._shared = SharedBundle.after(saved, shared) if self._frozen else None
                 files.remove(files.join(folder, native.UNFINISHED))
 
         if mesh.devices.is_chief:
@@ -159,46 +164,33 @@ def _together(mesh: Mesh | None, folder: str) -> Iterator[None]:
         )
 
 
-def _entries(state: State, on_host: bool) -> Entries:
-    """This process's pieces, by the host that has them. An update leaves a value that is held here as it is."""
-    entries: Entries = defaultdict(list)
+def _entries(state: State, on_host: bool) -> _Entries:
+    """This process's share. An update copies a variable whose value is held here, so this is a snapshot."""
+    entries: _Entries = defaultdict(list)
     for name, variable in state.items():
-        shape = variable.sharding.layer.shape
         for each, region, value in variable.stored(name, on_host):
             value = tf.bitcast(value, tf.int16) if value.dtype == tf.float16 else value  # See the reader.
             for piece, part in _pieces(region, value):
-                entries[host_of(value)].append(Piece(each, shape, piece, part))
+                spec = native.slice_spec(variable.sharding.layer.shape, piece)
+                entries[host_of(value)].append(_Entry(each, spec, part))
     return entries
 
 
-def _write(entries: Entries, prefix: str) -> None:
-    jobs = [job for host, pieces in entries.items() for job in _jobs(host, pieces, files.is_url(prefix))]
-    for written in wait([_WRITERS.submit(job, f"{prefix}-{index}") for index, job in enumerate(jobs)]).done:
-        written.result()
+def _write(entries: _Entries, prefix: str) -> None:
+    def write(host: str, some: list[_Entry], path: str) -> None:
+        names, specs, values = zip(*some, strict=True)
+        with tf.device(host):
+            tf.raw_ops.SaveV2(prefix=path, tensor_names=names, shape_and_slices=specs, tensors=values)
 
-
-def _jobs(host: str, pieces: list[Piece], to_bucket: bool) -> list[Callable[[str], None]]:
-    """Each writes some of a host's pieces to the bundle that it is given."""
-    # A large state goes into several files at once, since checksums and copying each keep a core busy.
-    is_large = sum(math.prod(piece.value.shape) for piece in pieces) > PIECE_ELEMENTS
-    count = min(len(pieces), runtime.cores(), 8) if is_large else 1
-    is_here = tf.DeviceSpec.from_string(host).job == "localhost" and all(
-        p.value.device == host for p in pieces
-    )
-    if is_large and is_here and not to_bucket and all(p.value.dtype == tf.float32 for p in pieces):
-        queue, kinds = deque(pieces), [True] * _DIRECT_WRITERS + [False] * max(1, count - 1)
-        return [functools.partial(local_bundle.write, queue, is_direct=kind) for kind in kinds]
-    return [functools.partial(_write_on_host, host, pieces[index::count]) for index in range(count)]
-
-
-def _write_on_host(host: str, pieces: list[Piece], prefix: str) -> None:
-    with tf.device(host):
-        tf.raw_ops.SaveV2(
-            prefix=prefix,
-            tensor_names=[piece.name for piece in pieces],
-            shape_and_slices=[native.slice_spec(piece.shape, piece.region) for piece in pieces],
-            tensors=[piece.value for piece in pieces],
-        )
+    jobs: list[Future] = []
+    for host, own in entries.items():
+        # A large state goes into several files at once, since checksums and copying each keep a core busy.
+        is_large = sum(math.prod(entry.value.shape) for entry in own) > PIECE_ELEMENTS
+        count = min(len(own), runtime.cores(), 8) if is_large else 1
+        for index in range(count):
+            jobs.append(_WRITERS.submit(write, host, own[index::count], f"{prefix}-{len(jobs)}"))
+    for job in wait(jobs).done:
+        job.result()
 
 
 def _pieces(region: Region, value: tf.Tensor) -> Iterator[tuple[Region, tf.Tensor]]:
@@ -254,12 +246,16 @@ def _write_marker(
         "versions": versions(),
         "files": stored,
         "tensors": {name: list(shape) for name, shape in stored_shapes(state).items()},
+        **({"plugins": named} if (named := plugins.files_of(config.model)) else {}),
         **more,
     }
+    checkpoint = native.Checkpoint.of(folder, json.loads(json.dumps(manifest)))
+    checkpoint.check_indexes()
+    if native.FROZEN in manifest and not manifest.get(native.DIGESTS):
+        # With these, damaged frozen weights can be recognized in the model that they came from.
+        digests = {name: native.digest_of(checkpoint.whole(name)) for name in manifest[native.FROZEN]}
+        manifest[native.DIGESTS] = checkpoint.manifest[native.DIGESTS] = digests
     manifest["checksum"] = native.checksum(manifest)
     lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in manifest.items())
-    text = f"{{\n{lines}\n}}\n"
-    checkpoint = native.Checkpoint.of(folder, json.loads(text))
-    checkpoint.check_indexes()
-    files.write_bytes(files.join(folder, native.MARKER), text.encode())
+    files.write_bytes(files.join(folder, native.MARKER), f"{{\n{lines}\n}}\n".encode())
     return checkpoint

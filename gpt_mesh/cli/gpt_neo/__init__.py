@@ -1,5 +1,3 @@
 """gpt-neo's command line."""
 
 from gpt_mesh.cli.gpt_neo.script import main
-
-__all__ = ["main"]

@@ -43,6 +43,7 @@ def _parsed(argv: list[str]) -> argparse.Namespace:
         help="a config: a name in ./configs/ or among the shipped ones, or a JSON file",
     )
     arguments.add_tpu(parser)
+    arguments.add_plugin(parser)
     add(
         "--gpu_ids",
         nargs="+",
@@ -71,6 +72,7 @@ def _parsed(argv: list[str]) -> argparse.Namespace:
 
 def _run(args: argparse.Namespace) -> None:
     overrides = _devices(args) | arguments.overrides_of(args)
+    arguments.load_plugins(args)
     if args.steps_per_checkpoint is not None:
         overrides["steps_per_checkpoint"] = args.steps_per_checkpoint
     config = Config.load(args.model, **overrides)
@@ -87,14 +89,15 @@ def _run(args: argparse.Namespace) -> None:
 
     from gpt_mesh.inputs import Inputs
     from gpt_mesh.planning.cores import dedicate_process
+    from gpt_mesh.training import preflight
 
     if args.mode == "new":
         # Nothing is removed for a run that cannot start.
-        Inputs.fresh(config).check_trainable(has_input_fn=False)
+        preflight.check(Inputs.fresh(config))
         clear_folder(config)
     inputs = Inputs.of(config)
     if args.mode in (None, "new", "check_dataset"):
-        inputs.check_trainable(has_input_fn=False)
+        preflight.check(inputs)
         dedicate_process(inputs.config)
     elif inputs.source is None:
         raise InputError(
@@ -104,9 +107,9 @@ def _run(args: argparse.Namespace) -> None:
         _print_example(inputs)
         return
 
-    from gpt_mesh.cli.gpt_neo.outputs import Outputs
+    from gpt_mesh.cli.gpt_neo.outputs import OutputFiles
 
-    outputs = Outputs(inputs, args.sacred_id, prompt, args.entmax_sampling)
+    outputs = OutputFiles(inputs, args.sacred_id, prompt, args.entmax_sampling)
     actions = {"predict": outputs.predict, "eval": outputs.evaluate, "export": outputs.export}
     actions.get(args.mode, outputs.train)()
 
@@ -148,9 +151,8 @@ def _print_layout(config: Config, also_mesh: bool) -> None:
 
 def _print_example(inputs: "Inputs") -> None:
     config = inputs.config
-    position = inputs.source.progress.position if inputs.source and inputs.resumes else 0
-    batches = inputs.corpus.batches(position, 1, n_vocab=config.model.vocab_size)
-    ids = next(batches).ids[0].tolist()
+    batches = inputs.data.corpus.batches(inputs.progress.position, 1, n_vocab=config.model.vocab_size)
+    ids = next(batches)["ids"][0].tolist()
     batches.close()
-    print(inputs.tokenizer.decode(ids))
+    print(inputs.data.tokenizer.decode(ids))
     print(f"{'-' * 40}\n{len(ids)} ids from {min(ids)} to {max(ids)}; n_vocab is {config.model.vocab_size}")

@@ -1,7 +1,8 @@
 """Encoded pairs and conversations in the cache. Only their index is held in memory.
 
-A file has the ids as int32, with `~id` for those that do not count; then its index, as NumPy's npz; then the
-number of ids and the CRC-32C of all that, as two uint64.
+A file has the ids as int32; then its index, as NumPy's npz; then the number of ids and the CRC-32C of all that, as
+two uint64. An id that does not count is stored with its bits inverted, and an example's first id has bit 30 set
+before that. The fingerprints of stored runs depend on these bytes.
 """
 
 import collections
@@ -18,16 +19,16 @@ from typing import IO, Any, NamedTuple
 import google_crc32c
 import numpy as np
 
-from gpt_mesh.data.batches import FIRST, plain_ids
-from gpt_mesh.data.formats.token_file import TokenFile, damaged
+from gpt_mesh.data.formats.token_file import CHUNK_TOKENS, TokenFile, damaged
 
 PAIRS, CONVERSATIONS = "prompts and completions", "conversations"
 _FOOTER = struct.Struct("<QQ")
 _GROUP_RECORDS = 256
+_FIRST = 1 << 30
 _READ_BYTES = 1 << 22
 
 
-class Record(NamedTuple):
+class RecordIds(NamedTuple):
     key: float
     examples: list[np.ndarray]
     is_chat: bool
@@ -37,6 +38,9 @@ class Record(NamedTuple):
 class ExampleFile(TokenFile):
     """Some records' ids, end to end."""
 
+    # As `read`, and whether each id counts.
+    read_counted: Callable[[int, int], tuple[np.ndarray, np.ndarray]]
+    has_firsts: bool  # False where a stored run reads its pairs as one text.
     keys: np.ndarray  # Of each record.
     starts: np.ndarray  # Of each example, and then the end of the last.
     needs: np.ndarray  # The n_ctx that each example needs: the place of its last id that counts.
@@ -45,7 +49,7 @@ class ExampleFile(TokenFile):
 
 
 def write(
-    file: IO[bytes], records: Iterable[Record], marks_firsts: bool, notes: Callable[[], list[str]]
+    file: IO[bytes], records: Iterable[RecordIds], marks_firsts: bool, notes: Callable[[], list[str]]
 ) -> None:
     """`notes` is called once the records are through."""
     columns: dict[str, list[Any]] = collections.defaultdict(list)
@@ -55,7 +59,7 @@ def write(
         ids, lengths = np.concatenate(examples, dtype="<i4"), np.array([len(one) for one in examples])
         starts = lengths.cumsum() - lengths
         if marks_firsts:
-            ids[starts] = ~(~ids[starts] | FIRST)
+            ids[starts] &= ~_FIRST
         for name, values in {
             "keys": np.array([record.key for record in group]),
             "sizes": np.array([len(record.examples) for record in group]),
@@ -63,7 +67,7 @@ def write(
             "lengths": lengths,
             "needs": np.maximum.reduceat(np.where(ids >= 0, np.arange(len(ids)), 0), starts) - starts,
             "counted": np.add.reduceat(ids >= 0, starts, dtype=np.int32),
-            "max_ids": np.maximum.reduceat(plain_ids(ids), starts),
+            "max_ids": np.maximum.reduceat(_plain(ids), starts),
         }.items():
             columns[name].append(values)
         file.write(content := ids.tobytes())
@@ -104,7 +108,7 @@ class Records:
         shifts, firsts = np.unique(offsets - starts[:-1], return_index=True)
         bounds = np.append(starts[firsts], starts[-1])
 
-        def read(start: int, stop: int) -> np.ndarray:
+        def stored(start: int, stop: int) -> np.ndarray:
             first, last = np.searchsorted(bounds, start, "right") - 1, np.searchsorted(bounds, stop)
             edges = itertools.pairwise([start, *bounds[first + 1 : last].tolist(), stop])
             content = b"".join(
@@ -115,11 +119,21 @@ class Records:
                 raise damaged(name, "its copy in the cache was cut short during the run")
             return np.frombuffer(content, "<i4")
 
-        file = ExampleFile(
+        def read_counted(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+            ids = stored(start, stop)
+            return _plain(ids), ids >= 0
+
+        checksum, tokens = hashlib.sha256(), int(starts[-1])
+        for start in range(0, tokens, CHUNK_TOKENS):
+            checksum.update(stored(start, min(start + CHUNK_TOKENS, tokens)).data)
+        return ExampleFile(
             name,
             CONVERSATIONS if index["is_chat"].any() else PAIRS,
-            int(starts[-1]),
-            read,
+            tokens,
+            lambda start, stop: _plain(stored(start, stop)),
+            checksum.hexdigest(),
+            read_counted=read_counted,
+            has_firsts=bool(stored(0, 1)[0] <= ~_FIRST),
             max_id=int(index["max_ids"][taken].max()),
             keys=self.keys[chosen],
             starts=starts,
@@ -127,7 +141,7 @@ class Records:
             counted=int(index["counted"][taken].sum()),
             first_record=int(starts[index["sizes"][0]]) if chosen[0] else 0,
         )
-        checksum = hashlib.sha256()
-        for ids in file.chunks():
-            checksum.update(ids.data)
-        return dataclasses.replace(file, checksum=checksum.hexdigest())
+
+
+def _plain(stored: np.ndarray) -> np.ndarray:
+    return np.maximum(stored, ~stored) & (_FIRST - 1)

@@ -18,8 +18,8 @@ from gpt_mesh.errors import InputError
 
 VERSION = 1
 NAME = "dataset.json"
-Split = Literal["train", "eval"]
-SPLITS: tuple[Split, ...] = ("train", "eval")
+SplitName = Literal["train", "eval"]
+SPLITS: tuple[SplitName, ...] = ("train", "eval")
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 
 
@@ -53,8 +53,8 @@ class Manifest(msgspec.Struct):
     n_vocab: Annotated[int, msgspec.Meta(le=limits.VOCABULARY)]
     eos_id: Count
     tokenizer: dict[str, Any]
-    splits: Annotated[dict[Split, _Counts], msgspec.Meta(min_length=2)]
-    shards: Annotated[dict[Split, list[Shard]], msgspec.Meta(min_length=2)]
+    splits: Annotated[dict[SplitName, _Counts], msgspec.Meta(min_length=2)]
+    shards: Annotated[dict[SplitName, list[Shard]], msgspec.Meta(min_length=2)]
     opening: list[Count] = []
 
     def __post_init__(self) -> None:
@@ -113,7 +113,7 @@ def is_manifest(path: str) -> bool:
     return b'"writer":"gpt-mesh"' in b"".join(edges.replace(b"\0", b"").split())
 
 
-def to_json(values: dict[str, Any], shards: dict[Split, list[Shard]]) -> bytes:
+def to_json(values: dict[str, Any], shards: dict[SplitName, list[Shard]]) -> bytes:
     """Indented for people, but for the shards, which take one line each."""
     lists = []
     for split in SPLITS:

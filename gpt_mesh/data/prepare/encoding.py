@@ -12,7 +12,7 @@ from gpt_mesh.tokenizer.pieces import encode
 from gpt_mesh.tokenizer.tokenizer import BatchEncoder
 
 
-class Encoded(NamedTuple):
+class EncodedBatch(NamedTuple):
     ids: dict[str, np.ndarray]
     counts: collections.Counter[str]
     after: Position
@@ -24,7 +24,7 @@ def to_ids(
     opening: np.ndarray,
     separator: np.ndarray,
     batch: TextBatch,
-) -> Encoded:
+) -> EncodedBatch:
     pieces, counts = batch.pieces, collections.Counter[str]()
     counts["characters"] = sum(len(piece.text) for piece in pieces)
     if clean := options.cleaning:
@@ -45,4 +45,4 @@ def to_ids(
             parts[split] += [ids, separator] if piece.ends else [ids]
     joined = {split: np.concatenate(parts[split]) for split in parts}
     counts["tokens"] = sum(map(len, joined.values()))
-    return Encoded(joined, counts, batch.after)
+    return EncodedBatch(joined, counts, batch.after)

@@ -11,7 +11,7 @@ import filelock
 from gpt_mesh import files
 from gpt_mesh.data.cache import cache_path
 from gpt_mesh.data.formats import manifest
-from gpt_mesh.data.formats.manifest import Manifest, Shard, Split, read_manifest
+from gpt_mesh.data.formats.manifest import Manifest, Shard, SplitName, read_manifest
 from gpt_mesh.data.prepare.shard_writer import staged_path
 from gpt_mesh.documents.archives.budget import OverBudget
 from gpt_mesh.documents.inputs import absolute
@@ -78,7 +78,7 @@ class OutputFolder:
                     files.remove(self.path)
             raise
 
-    def publish(self, values: dict[str, Any], shards: dict[Split, list[Shard]]) -> Manifest:
+    def publish(self, values: dict[str, Any], shards: dict[SplitName, list[Shard]]) -> Manifest:
         for path in self._replaced():
             files.remove(path)
         if not self._has_tokenizer():

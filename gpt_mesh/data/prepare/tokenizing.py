@@ -20,7 +20,7 @@ from gpt_mesh.console import ProgressBar, note
 from gpt_mesh.data.cache import cache_path, digest, identity
 from gpt_mesh.data.formats import manifest
 from gpt_mesh.data.formats.detection import has_token_extension
-from gpt_mesh.data.formats.manifest import SPLITS, Manifest, Split
+from gpt_mesh.data.formats.manifest import SPLITS, Manifest, SplitName
 from gpt_mesh.data.prepare import workers
 from gpt_mesh.data.prepare.encoding import to_ids
 from gpt_mesh.data.prepare.holdout import Holdout, Seen
@@ -44,8 +44,8 @@ class _State(msgspec.Struct):
     signature: str
     position: Position
     counts: dict[str, int]
-    shards: dict[Split, int]
-    pending: dict[Split, bytes]
+    shards: dict[SplitName, int]
+    pending: dict[SplitName, bytes]
 
 
 def tokenize(

@@ -13,12 +13,11 @@ import filelock
 from gpt_mesh.console import ProgressBar
 from gpt_mesh.data.cache import cache_path, identity
 from gpt_mesh.data.formats import examples
-from gpt_mesh.data.formats.examples import Record, Records
+from gpt_mesh.data.formats.examples import RecordIds, Records
 from gpt_mesh.data.prepare.holdout import key_of
 from gpt_mesh.documents.conversations import Conversation, Pair
 from gpt_mesh.documents.examples import read_examples
 from gpt_mesh.documents.inputs import Input
-from gpt_mesh.documents.legacy_records import read_legacy_examples
 from gpt_mesh.documents.reading import BrokenInput, Reading, ReadOptions
 from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import Tokenizer
@@ -30,7 +29,8 @@ _temporary: dict[str, Records] = {}
 
 
 def encoded(name: str, sources: Sequence[Input], tokenizer: Tokenizer, options: ReadOptions) -> Records:
-    path = cache_path("examples", *map(identity, sources), vars(options), *encoding_key(tokenizer))
+    key = vars(options) | {"examples_reader": options.examples_reader and options.examples_reader.__name__}
+    path = cache_path("examples", *map(identity, sources), key, *encoding_key(tokenizer))
     write = functools.partial(_encode, name, sources, tokenizer, options)
     if path not in _temporary:
         with contextlib.suppress(OSError):  # Without a cache the next start is slower, and no less right.
@@ -70,13 +70,13 @@ def _store(path: str, write: _Write) -> Records:
 def _encode(
     name: str, sources: Sequence[Input], tokenizer: Tokenizer, options: ReadOptions, file: IO[bytes]
 ) -> None:
-    reading, read = Reading(options), read_legacy_examples if options.legacy_records else read_examples
+    reading, read = Reading(options), options.examples_reader or read_examples
 
-    def records() -> Iterator[Record]:
+    def records() -> Iterator[RecordIds]:
         found = None
         with ProgressBar("tokenizing", sum(source.size or 0 for source in sources)) as progress:
             for found in encode_examples(read(sources, reading), tokenizer, reading.tally):
-                yield Record(_key(found.record), found.examples, found.is_chat)
+                yield RecordIds(_key(found.record), found.examples, found.is_chat)
                 if reading.bytes_read > progress.n:
                     progress.reach(reading.bytes_read)
         if found is None:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpt_mesh import runtime
 from gpt_mesh.config.layout import Layout
 from gpt_mesh.console import note
+from gpt_mesh.host import runtime
 from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.jit import Gpu, JitMode
 from gpt_mesh.mesh.programs import Devices
@@ -66,7 +66,7 @@ def usable(options: AttentionOptions, shape: tuple[int, ...], dtype: tf.DType, m
     return gpu.device is None or _passes(_Trial(gpu, options, shape, dtype, masked))
 
 
-class Saved(NamedTuple):
+class Residuals(NamedTuple):
     """What the backward pass needs, as cuDNN takes it."""
 
     qkv: list[tf.Tensor]
@@ -83,7 +83,7 @@ class Saved(NamedTuple):
         v: tf.Tensor,
         starts: tf.Tensor | None,
         *results: tf.Tensor,
-    ) -> "Saved":
+    ) -> "Residuals":
         """From the arguments and the results of `forward`."""
         out, log_sum = results
         qkv, per_query = list(map(_by_position, (q, k, v))), _merged(q).shape[:3]
@@ -92,7 +92,7 @@ class Saved(NamedTuple):
 
 def forward(
     options: AttentionOptions, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, starts: tf.Tensor | None
-) -> tuple[list[tf.Tensor], Saved]:
+) -> tuple[list[tf.Tensor], Residuals]:
     """The output and each query's log-sum-exp. Shapes are those of the blockwise kernels."""
     qkv, bias, merged = list(map(_by_position, (q, k, v))), _bias(options, starts, q.dtype), _merged(q)
     out, log_sum = _custom_call(
@@ -101,17 +101,16 @@ def forward(
         [*qkv, *bias],
         [merged, tf.TensorSpec(merged.shape[:3], tf.float32)],
     )
-    saved = Saved(qkv, bias, _by_position(out), log_sum)
+    saved = Residuals(qkv, bias, _by_position(out), log_sum)
     return [tf.reshape(out, q.shape), tf.reshape(log_sum, q.shape[:4])], saved
 
 
-def backward(options: AttentionOptions, saved: Saved, dy: tf.Tensor) -> list[tf.Tensor]:
+def backward(options: AttentionOptions, saved: Residuals, dy: tf.Tensor) -> list[tf.Tensor]:
     """From the output's gradient, those of q, k and v."""
     merged, keys = _merged(dy), tf.TensorSpec([*dy.shape[:2], *dy.shape[3:]], dy.dtype)
     config, gpu = _config(options, merged, _BACKWARD_MATMULS, bool(saved.bias)), jit.current_gpu()
-    if (
-        gpu and gpu.deterministic
-    ):  # XLA would mark only the first of equal calls, and then not find the others.
+    # XLA would mark only the first of equal calls, and then not find the others.
+    if gpu and gpu.deterministic:
         config["force_deterministic"] = True
     dq, dk, dv = _custom_call(
         _TARGETS[bool(saved.bias)] + "Backward",

@@ -53,7 +53,7 @@ def softmax_attention(
 
 
 class _Attention(Operation):
-    saved: cudnn.Saved  # By the latest lowering, for its gradient.
+    saved: cudnn.Residuals  # By the latest lowering, for its gradient.
 
     def __init__(self, tensors: dict[str, mtf.Tensor], options: AttentionOptions) -> None:
         q = tensors["q"]
@@ -165,7 +165,7 @@ class _AttentionGradient(Operation):
             saved = forward.saved
             if saved.out.graph is not slices[0].graph:  # The forward pass was another loop.
                 given = dict(zip(forward.tensors, slices[3:], strict=True))
-                saved = cudnn.Saved.of(
+                saved = cudnn.Residuals.of(
                     forward.options, given["q"], given["k"], given["v"], given.get("starts"), *slices[1:3]
                 )
             return cudnn.backward(forward.options, saved, slices[0])

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from gpt_mesh.console import note
-from gpt_mesh.hook import Observer
+from gpt_mesh.training.hooks.observer import Observer
 from gpt_mesh.training.hooks.writer import Writer
 
 _SECONDS = 3

@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from gpt_mesh.console import note
-from gpt_mesh.hook import Observer
+from gpt_mesh.training.hooks.observer import Observer
 
 _SECONDS_PER_LINE = 5
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from gpt_mesh import files
 from gpt_mesh.errors import RunError
-from gpt_mesh.hook import Observer
 from gpt_mesh.training import history
 from gpt_mesh.training.hooks.writer import Writer
 
@@ -19,7 +18,7 @@ def json_line(values: dict[str, Any]) -> str:
     return json.dumps(json.loads(json.dumps(values), parse_constant=lambda _: None))
 
 
-class MetricsLog(Observer):
+class MetricsLog:
     def __init__(self, model_path: str, step: int) -> None:
         """Drops the lines past `step`. A run died before it saved those steps, so they are taken again."""
         self._path = files.join(model_path, NAME)
@@ -32,9 +31,6 @@ class MetricsLog(Observer):
         self._waiting.append(json_line(metrics).encode() + b"\n")
         if self._writer.is_due:
             self.flush()
-
-    def end(self) -> None:
-        self._writer.wait()
 
     def flush(self, sync: bool = False) -> Future:
         """Appends the waiting lines. A save uses `sync`, so that no checkpoint gets ahead of the log."""

@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from gpt_mesh import files, runtime
+from gpt_mesh import files
 from gpt_mesh.console import note
-from gpt_mesh.hook import Observer
+from gpt_mesh.host import runtime
 from gpt_mesh.mesh.shim import tf
+from gpt_mesh.training.hooks.observer import Observer
 
 
 class Profile(Observer):

@@ -10,27 +10,19 @@ from gpt_mesh.console import note
 from gpt_mesh.hook import Hook
 
 
-class UserHooks(Hook):
-    def __init__(self, hooks: Sequence[Hook], recording: Sequence[Hook]) -> None:
-        """The `recording` hooks log and save a step even if a user's hook raises an error in it."""
-        self._hooks, self._recording = hooks, recording
-        self._refused: set[Any] = set()
+class UserHooks:
+    def __init__(self, hooks: Sequence[Hook] = ()) -> None:
+        self.hooks, self._refused = hooks, set[Any]()
         self.needs_weights = any(getattr(hook, "needs_weights", True) for hook in hooks)
 
-    def after_step(self, metrics: dict[str, Any]) -> None:
+    def add_to(self, metrics: dict[str, Any]) -> None:
         theirs = dict(metrics)  # A copy, since resuming relies on the run's own fields.
         try:
-            for hook in self._hooks:
+            for hook in self.hooks:
                 hook.after_step(theirs)
         finally:
             for key in [key for key in theirs if key not in metrics]:
                 metrics |= self._as_json(key, theirs[key])
-            for hook in self._recording:
-                hook.after_step(metrics)
-
-    def end(self) -> None:
-        for hook in (*self._recording, *self._hooks):
-            hook.end()
 
     def _as_json(self, key: Any, value: Any) -> dict[str, Any]:
         try:

@@ -4,27 +4,28 @@ import contextlib
 import re
 from typing import Any
 
-from gpt_mesh.accelerators import tpu_generation
 from gpt_mesh.config import ModelSettings
 from gpt_mesh.errors import InputError
-from gpt_mesh.hook import Observer
+from gpt_mesh.host.accelerators import tpu_generation
 from gpt_mesh.planning.hardware import named_hardware
 from gpt_mesh.planning.plan import Plan
+from gpt_mesh.training.hooks.observer import Observer
 
 
 class Utilization(Observer):
     def __init__(self, model: ModelSettings, peak_flops: float) -> None:
         self._seconds_per_token = flops_per_token(model) / peak_flops
 
-    def after_step(self, metrics: dict[str, Any]) -> None:
-        metrics["mfu"] = metrics["tokens_per_second"] * self._seconds_per_token
+    def measure(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        return {"mfu": metrics["tokens_per_second"] * self._seconds_per_token}
 
 
 def flops_per_token(model: ModelSettings) -> int:
-    """Six for each multiplication of the forward pass. Recomputation and padding do not count."""
+    """Six for each multiplication of the forward pass. Recomputation, padding and plug-ins do not count."""
     head, inward = model.features_per_head, 2 if model.mlp_glu else 1
     mlp = (inward + 1) * model.n_embd * model.inner_size
     experts = model.n_embd * (2 * (inward + 1) * model.expert_size + model.experts.moe_num_experts)
+    mlp *= "mlp" in (model.branches or ["mlp"])
     keys = {
         "global": model.n_ctx + model.num_mem_kv,
         "local": min(model.n_ctx, model.local_attention_radius),

@@ -8,7 +8,7 @@ from typing import Any
 from gpt_mesh import files
 from gpt_mesh.config import Config
 from gpt_mesh.errors import InputError
-from gpt_mesh.hook import Observer
+from gpt_mesh.training.hooks.observer import Observer
 
 ID_FILE = "wandb_id"
 

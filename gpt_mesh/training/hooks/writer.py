@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from gpt_mesh import files, runtime
+from gpt_mesh import files
+from gpt_mesh.host import runtime
 
 SECONDS_IN_A_BUCKET = 60.0
 _REST = 20  # The pause after an upload, in multiples of its duration, so that uploads get rarer as the file grows.

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from gpt_mesh import compile_cache, environment
+from gpt_mesh.host import compile_cache, environment
 
 # TensorFlow imports these if it finds them, for parts of it that we never use. They cost seconds and 250 MB.
 _UNUSED = ("keras.src.optimizers", "jax", "pandas", "scipy", "h5py")

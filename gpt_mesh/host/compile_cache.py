@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from gpt_mesh import accelerators, environment
+from gpt_mesh.host import accelerators, environment
 
 FLAG = "--tf_xla_persistent_cache_directory"
 MOST_BYTES = 2 << 30
@@ -47,7 +47,7 @@ def enable(cpu_flags: Iterable[str]) -> None:
             environment.add_flags("TF_XLA_FLAGS", f"{FLAG}='{folder}'")
 
 
-class Entry:
+class CachedProgram:
     """A program that PJRT has compiled. Its file is the SHA-256 of the program, and then the program."""
 
     def __init__(self, *key: object) -> None:

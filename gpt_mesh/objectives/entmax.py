@@ -5,13 +5,17 @@ or 0 if that is less, at the level at which the probabilities sum to 1.
 """
 
 from dataclasses import replace
+from typing import ClassVar
 
+from gpt_mesh import ops
 from gpt_mesh.config.layout import Axes, Layout
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import fused
 from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.objectives.next_token import NextToken
+from gpt_mesh.objectives.objective import targets_of, weights_of
 from gpt_mesh.ops.elementwise import soft_cap_slope
-from gpt_mesh.ops.loss import Head, HeadLoss, Logits, by_tiles, finished, statistics
+from gpt_mesh.ops.loss import HeadLoss, Logits, by_tiles, finished, statistics
 from gpt_mesh.ops.operation import Cost
 
 ALPHA = 1.3  # gpt-neo's
@@ -19,22 +23,22 @@ _POWER = 1 / (ALPHA - 1)
 _STEPS = 7  # Of Newton's method. Six reach float32's precision on 262,144 logits.
 
 
-def score(head: Head, targets: mtf.Tensor) -> list[mtf.Tensor]:
-    """Each target's loss, and whether it was the likeliest token."""
-    return _Entmax(head, targets, None).outputs
+class Entmax(NextToken):
+    protocol = "the entmax loss of the next tokens, in {}"
+    has_perplexity = False
+    sampling: ClassVar = {"entmax": True}
+
+    def losses(self, graph: ops.Graph, head: ops.Head) -> list[mtf.Tensor]:
+        return _EntmaxLoss(head, targets_of(graph, head)).outputs[:1]
+
+    def gradients(self, graph: ops.Graph, head: ops.Head) -> tuple[list[mtf.Tensor], list[mtf.Tensor]]:
+        losses, _, *gradients = _EntmaxLoss(head, targets_of(graph, head), weights_of(graph, head)).outputs
+        return [losses], gradients
 
 
-def loss_and_gradients(
-    head: Head, targets: mtf.Tensor, weights: mtf.Tensor
-) -> tuple[mtf.Tensor, list[mtf.Tensor]]:
-    """Each target's loss, and for `head.trained` the gradient of the weighted sum."""
-    losses, _, *gradients = _Entmax(head, targets, weights).outputs
-    return losses, gradients
-
-
-class _Entmax(HeadLoss):
+class _EntmaxLoss(HeadLoss):
     def of_logits(
-        self, device: Device, axes: Axes, logits: Logits, targets: tf.Tensor, weights: tf.Tensor | None
+        self, device: Device, axes: Axes, logits: Logits, targets: tf.Tensor, *weights: tf.Tensor
     ) -> tuple[list[tf.Tensor], tf.Tensor | None]:
         top, _, chosen = by_tiles(statistics, logits, targets)
         top, chosen = device.max(top, axes), device.sum(chosen, axes)
@@ -52,7 +56,7 @@ class _Entmax(HeadLoss):
         # The dual form of the loss, in which an error in the level counts only squared.
         losses = level * _POWER + (moment - 1) / ALPHA + (top - chosen)
         scores = [losses, tf.cast(chosen >= top, tf.float32)]
-        return scores, None if weights is None else _gradient(logits, targets, top, level, mass, weights)
+        return scores, _gradient(logits, targets, top, level, mass, *weights) if weights else None
 
     def cost(self, layout: Layout) -> Cost:
         """Each step reads the logits once more, where cross-entropy touches them six times in all."""

@@ -1,4 +1,4 @@
-"""The config reference, from the declarations: python -m gpt_mesh.config.reference > docs/config.md"""
+"""The config reference, from the declarations: python docs/config_reference.py > docs/config.md"""
 
 import dataclasses
 import typing
@@ -13,7 +13,7 @@ from gpt_mesh.config.model import ARCHITECTURES
 _OPENING = """\
 # Config reference
 
-<!-- Generated. After changing a setting, run: python -m gpt_mesh.config.reference > docs/config.md -->
+<!-- Generated. After changing a setting, run: python docs/config_reference.py > docs/config.md -->
 
 A config is one flat JSON object. On the command line, `key=value` replaces a key: the value is JSON where it
 parses as JSON, and dots reach into nested keys. An unknown key is an error that names the nearest known one.

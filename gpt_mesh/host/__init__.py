@@ -1,0 +1,1 @@
+"""What is set or asked on this machine before TensorFlow starts."""

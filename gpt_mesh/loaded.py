@@ -1,0 +1,158 @@
+"""A model on its mesh, as a value. This is the only place where weights are restored or initialized."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpt_mesh import ops
+from gpt_mesh.checkpoint import adapters, lookup
+from gpt_mesh.checkpoint.hugging_face import HuggingFaceModel, safetensors
+from gpt_mesh.checkpoint.source import DamagedError, Source
+from gpt_mesh.checkpoint.vocabulary import Grown
+from gpt_mesh.config import Config
+from gpt_mesh.console import note
+from gpt_mesh.errors import RunError
+from gpt_mesh.evaluation.continuations import Continuations
+from gpt_mesh.evaluation.scorer import Scorer
+from gpt_mesh.inputs import Inputs
+from gpt_mesh.mesh.faults import plain_errors
+from gpt_mesh.mesh.programs import Mesh, State
+from gpt_mesh.mesh.shim import tf
+from gpt_mesh.model.adapters import PARTS
+from gpt_mesh.placement import PlacedModel, Storage
+from gpt_mesh.placement.boundaries import Boundaries
+from gpt_mesh.planning.machine import Machine
+from gpt_mesh.planning.plan import choose_layout, refit_note
+from gpt_mesh.planning.precision import with_safe_precision
+from gpt_mesh.planning.storage import precision_of, storage_of
+from gpt_mesh.sampling.filling import Filler
+from gpt_mesh.sampling.options import SamplingOptions
+from gpt_mesh.sampling.prompts import Prompt, Prompts
+from gpt_mesh.sampling.sampler import Listener, Sampler
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    inputs: Inputs
+    placed: PlacedModel
+
+    @property
+    def config(self) -> Config:
+        return self.inputs.config
+
+    @functools.cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(
+            self.placed, self.config.mesh.tokens_per_mb_per_replica or 4096, boundaries_of(self.inputs)
+        )
+
+    @functools.cached_property
+    def continuations(self) -> Continuations:
+        return Continuations(self.scorer, Prompts(self.inputs.data.tokenizer, self.config.model.vocab_size))
+
+    def sample(
+        self, prompts: Sequence[Prompt], options: SamplingOptions, listener: Listener | None = None
+    ) -> list[dict[str, Any]]:
+        seed = self.config.run.seed if options.seed is None else options.seed
+        options = dataclasses.replace(options, seed=seed, **self.scorer.objective.sampling)
+        with plain_errors():
+            return self._sampler.generate(prompts, options, listener)
+
+    @functools.cached_property
+    def _sampler(self) -> Sampler | Filler:
+        prompts, size = self.continuations.prompts, self.config.run.predict_batch_size
+        if self.config.model.is_causal:
+            return Sampler(self.placed, prompts, size, boundaries_of(self.inputs))
+        return Filler(self.placed, self.scorer.logits_at, prompts, size)
+
+
+def load(inputs: Inputs, mesh: Mesh | None = None) -> Model:
+    """A model that does not train: on the mesh of another, or else on one that its config describes."""
+    machine = Machine(inputs.config, mesh.devices if mesh else None)
+    inputs = with_safe_precision(inputs, machine, trains=False)
+    config, source = inputs.config, inputs.source
+    layout = mesh.layout if mesh else choose_layout(config, machine.hardware)
+    stored_as = safetensors.DTYPES[source.dtype] if isinstance(source, HuggingFaceModel) else "float32"
+    with plain_errors():
+        storage = storage_of(config, layout, machine.hardware, trains=False)
+        placed = place(config, machine, storage, mesh=mesh, served_from=source and tf.as_dtype(stored_as))
+        fill(placed, {}, inputs)
+    return Model(inputs, placed)
+
+
+def boundaries_of(inputs: Inputs) -> Boundaries:
+    data = inputs.config.data
+    return Boundaries(inputs.data.tokenizer.eos_id if data.mask_documents else None, data.restart_positions)
+
+
+def place(
+    config: Config,
+    machine: Machine,
+    storage: Storage,
+    parameters: Mapping[str, ops.Parameter] | None = None,
+    mesh: Mesh | None = None,
+    served_from: tf.DType | None = None,
+) -> PlacedModel:
+    """Makes the variables, which `fill` then sets."""
+    if not mesh and (message := refit_note(config, storage.layout)):
+        machine.devices.note(message)
+    mesh, precision = mesh or machine.mesh(storage.layout), precision_of(config, machine.hardware)
+    return PlacedModel(config.model, mesh, storage, precision, parameters, served_from, config.context)
+
+
+def fill(model: PlacedModel, slots: State, inputs: Inputs) -> Source | None:
+    """Restores the weights and `slots`, or initializes the weights. Returns the stored model that was used."""
+    source = inputs.source and adapters.for_tuning(inputs.source, model.storage.tuning)
+    # Adapters and branches that the source lacks start afresh.
+    has_new_branch = source and source.config.model.branches != model.settings.branches
+    fresh = [
+        name
+        for name, p in model.parameters.items()
+        if not source or ((has_new_branch or name.endswith(PARTS)) and not source.has(p.names[0]))
+    ]
+    if fresh:
+        model.initialize(inputs.config.run.seed, fresh)
+    if inputs.source is None:
+        return None
+    stored = {name: variable for name, variable in model.weights.items() if name not in fresh}
+    return restore(
+        model, {**stored, **slots}, inputs.source, inputs.config.model_path if inputs.resumes else None
+    )
+
+
+def restore(model: PlacedModel, state: State, source: Source, run_folder: str | None) -> Source:
+    """Loads the variables, from an earlier checkpoint in `run_folder` if this one is damaged. Returns which."""
+
+    def load(current: Source) -> Source:
+        read = model.oriented(adapters.for_tuning(Grown.of(current), model.storage.tuning).read)
+        for name, variable in state.items():
+            variable.restore(name, read)
+        return current
+
+    while True:
+        damage = None
+        try:
+            used = source.reading(load)
+        except DamagedError as error:
+            damage = error
+        if not model.mesh.sum_over_processes(damage is not None)[0]:
+            _check_agreement(model.mesh, used)
+            return used
+        damage = damage or DamagedError(f"{source.path}: is damaged; another host could not read its slices.")
+        earlier = lookup.newest_in(run_folder, before=source.path) if run_folder else None
+        if earlier is None or earlier.path == source.path:
+            raise damage
+        note(f"{damage} Using the checkpoint before it.")
+        source = earlier
+
+
+def _check_agreement(mesh: Mesh, used: Source) -> None:
+    """Each process chooses a run's newest checkpoint for itself."""
+    parts = list(divmod(used.progress.step, 1 << 16))  # float32 holds each exactly.
+    chiefs = mesh.sum_over_processes(*(part * mesh.devices.is_chief for part in parts))
+    if mesh.sum_over_processes(parts != chiefs)[0]:
+        raise RunError(
+            f"{used.path}: the hosts read different checkpoints of this run, which saved meanwhile. Run the "
+            "command again."
+        )

@@ -1,0 +1,52 @@
+"""What every objective declares, and what it computes."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from gpt_mesh import ops
+from gpt_mesh.config import ModelSettings
+from gpt_mesh.config.objective import Declaration
+from gpt_mesh.mesh.shim import mtf, tf
+
+DeviceBatch = Mapping[str, Any]  # By name, tensors or arrays with one entry for each row of a batch.
+
+
+class Objective(abc.ABC):
+    """The loss of a batch is the mean of its tokens' losses, each by its weight. So is each metric."""
+
+    protocol = "{}"  # What `eval` says that it measured. The braces stand for its windows.
+    has_perplexity = False  # Whether the loss is a cross-entropy.
+    needs_whole_rows = False  # Otherwise an evaluation cuts off the padding.
+    sampling: ClassVar[dict[str, Any]] = {}  # The options that samples of such a model need.
+
+    def __init__(self, settings: ModelSettings) -> None:
+        self.settings = settings
+
+    @property
+    def declared(self) -> Declaration:
+        """Its columns, its normalizer and its metrics."""
+        return Declaration()
+
+    def prepare(self, batch: DeviceBatch, key: tf.Tensor) -> DeviceBatch:
+        """From rows of n_ctx + 1 `ids` to the `ids` that the model reads, their `targets` and the tokens' `weights`.
+
+        Whatever is random must follow from `key` and the column `sequence_ids` alone.
+        """
+        return {**batch, "ids": batch["ids"][:, :-1], "targets": batch["ids"][:, 1:]}
+
+    @abc.abstractmethod
+    def losses(self, graph: ops.Graph, head: ops.Head) -> list[mtf.Tensor]:
+        """Each token's loss, and then each of its metrics. The prepared columns are the graph's inputs."""
+
+    @abc.abstractmethod
+    def gradients(self, graph: ops.Graph, head: ops.Head) -> tuple[list[mtf.Tensor], list[mtf.Tensor]]:
+        """The same, and for `head.trained` the gradient of the losses' sum, each times its entry in `weights`."""
+
+
+def targets_of(graph: ops.Graph, head: ops.Head) -> mtf.Tensor:
+    return graph.input("targets", head.hidden.shape.dims[:-1], tf.int32)
+
+
+def weights_of(graph: ops.Graph, head: ops.Head) -> mtf.Tensor:
+    return graph.input("weights", head.hidden.shape.dims[:-1], tf.float32)
