@@ -7,5 +7,5 @@ CONFIGS = ["gpt_mesh.configs", "gpt_mesh.configs.dataset_configs"]
 setup(
     packages=[*find_packages(include=["gpt_mesh*"]), *CONFIGS],
     package_dir={"gpt_mesh.configs": "configs"},
-    package_data={package: ["*.json"] for package in CONFIGS},
+    package_data={package: ["*.json"] for package in CONFIGS} | {"gpt_mesh.serving": ["*.html"]},
 )

@@ -37,7 +37,7 @@ from gpt_mesh.training.state import TrainState, stops_early
 class Estimator:
     """Uses the newest checkpoint in `model_path`; without one, `init_from`; without that, fresh weights.
 
-    `inputs`, `model`, `run` and `loop` are for this package alone. docs/python.md lists what is public.
+    docs/python.md lists what is public. The rest, such as `inputs` and `model`, is for this package alone.
     """
 
     inputs: Inputs
@@ -155,10 +155,12 @@ class Estimator:
 
         `options` are those of `gpt-mesh sample`; `on_text(index, text)` streams. A masked model fills each `[MASK]`.
         """
-        filling.check_options(self.config.model, options)
-        suggested = self.inputs.data.tokenizer.conventions.generation_config
-        chosen = SamplingOptions.of(options, suggested)
+        chosen = self.sampling_options(options)
         return self.model.sample(as_prompts(prompts), chosen, on_text)
+
+    def sampling_options(self, given: dict[str, Any]) -> SamplingOptions:
+        filling.check_options(self.config.model, given)
+        return SamplingOptions.of(given, self.inputs.data.tokenizer.conventions.generation_config)
 
     def export(
         self,
@@ -168,12 +170,14 @@ class Estimator:
         overwrite: bool = False,
         dtype: str | None = None,
     ) -> None:
-        """Writes the model as `hf`, for transformers; its adapters as `peft`; or a `saved_model`, for TensorFlow."""
+        """Writes the model as `hf`, `gguf` or `saved_model`, or its adapters as `peft`."""
         folder, writes, stored = os.path.expanduser(output_dir), process_place()[0] == 0, self._stored
         if stored and not writes:
             return
         output.check(folder, format, overwrite)
-        model = exported(self.inputs, stored or self.model, self._state is not None, writes)
+        model = exported(
+            self.inputs, stored or self.model, self._state.progress if self._state else None, writes
+        )
         with plain_errors():
             formats.write(model, folder, format, dtype)
         if writes and model.tokenizer is None:

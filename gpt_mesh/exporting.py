@@ -2,7 +2,7 @@
 
 from gpt_mesh.checkpoint import adapters, origins
 from gpt_mesh.checkpoint.hugging_face import HuggingFaceModel
-from gpt_mesh.checkpoint.source import Source
+from gpt_mesh.checkpoint.source import Progress, Source
 from gpt_mesh.checkpoint.vocabulary import Grown
 from gpt_mesh.export.weights import Exported, reader_of
 from gpt_mesh.inputs import Inputs
@@ -10,7 +10,8 @@ from gpt_mesh.loaded import Model, boundaries_of
 from gpt_mesh.model.tuning import tuning_of
 
 
-def exported(inputs: Inputs, weights: Model | Source, is_trained: bool, writes: bool) -> Exported:
+def exported(inputs: Inputs, weights: Model | Source, trained: Progress | None, writes: bool) -> Exported:
+    """`trained` is the progress of a run that has changed the weights since they were stored."""
     config, source = inputs.config, inputs.source
     paths = [config.run.init_from] if config.run.init_from else []
     if source:
@@ -23,7 +24,7 @@ def exported(inputs: Inputs, weights: Model | Source, is_trained: bool, writes: 
         if isinstance(weights, Source)
         else lambda name, _: weights.placed.whole(name),
         inputs.data.tokenizer_if_known(config.model.vocab_size),
-        source.dtype if isinstance(source, HuggingFaceModel) and not is_trained else "F32",
+        source.dtype if isinstance(source, HuggingFaceModel) and not trained else "F32",
         writes,
         adapters.stored_tuning(weights)
         if isinstance(weights, Source)
@@ -32,4 +33,6 @@ def exported(inputs: Inputs, weights: Model | Source, is_trained: bool, writes: 
         weights if isinstance(weights, Source) else None,
         config.context,
         boundaries_of(inputs),
+        trained or (source.progress if source else Progress()),
+        (source.config if source and not trained else config).resolved,
     )

@@ -1,12 +1,19 @@
 """An Estimator as a model of lm-evaluation-harness. Needs the extra `harness`."""
 
-from collections import defaultdict
+import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from gpt_mesh.documents.conversations import Conversation
 from gpt_mesh.errors import InputError
 from gpt_mesh.estimator import Estimator
+from gpt_mesh.evaluation.continuations import IdPair
 from gpt_mesh.tokenizer import Tokenizer
+from gpt_mesh.tokenizer.controls import NONCE
+from gpt_mesh.tokenizer.conventions import DEFAULT
+from gpt_mesh.tokenizer.encoding import Encoder
+from gpt_mesh.tokenizer.templates import source_for
 
 try:
     from lm_eval.api.model import LM
@@ -23,11 +30,41 @@ class HarnessModel(LM):
     def __init__(self, estimator: Estimator) -> None:
         super().__init__()
         estimator.config.model.require_causal("HarnessModel", "Use Estimator.evaluate for its masked loss.")
-        self._estimator = estimator
+        self._estimator, self._encoder = estimator, Encoder(estimator.inputs.data.tokenizer)
+        self._chats: set[str] = set()  # What the template wrote. Only there are control tokens read as such.
+
+    @property
+    def tokenizer_name(self) -> str:
+        """It keys the harness's cache of requests, whose chats another process would not know as its own."""
+        return f"gpt-mesh-{NONCE}"
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if isinstance(chat_template, str) and chat_template != DEFAULT:
+            raise InputError(
+                "apply_chat_template: takes True. For another template, set the key chat_template."
+            )
+        return source_for(self._encoder.tokenizer, has_tools=False) if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """Without `add_generation_prompt`, the last message is the start of the reply."""
+        messages, reply = list(chat_history), ""
+        if not add_generation_prompt and messages[-1]["role"] == "assistant":
+            reply = messages.pop()["content"]
+        self._chats.add(text := self._encoder.chat_text(Conversation(messages), reply))
+        return text
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         model = self._estimator.model.continuations
-        scores = model.score([model.together(*request.args) for request in requests])
+
+        def pair(context: str, continuation: str) -> IdPair:
+            if context not in self._chats:
+                return model.together(context, continuation)
+            before = self._encoder.templated(context.rstrip())
+            return before, self._encoder.templated(context, continuation)[len(before) :]
+
+        scores = model.score([pair(*request.args) for request in requests])
         return list(zip(scores.log_likelihood.tolist(), scores.is_greedy.tolist(), strict=True))
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
@@ -35,25 +72,21 @@ class HarnessModel(LM):
         return model.score([model.apart("", request.args[0]) for request in requests]).log_likelihood.tolist()
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        prompts, context = self._estimator.model.continuations.prompts, self._estimator.config.context
-        alike, texts = defaultdict(list), [""] * len(requests)
-        for index, request in enumerate(requests):
-            alike[repr(request.args[1])].append(index)
-        for indices in alike.values():
-            options = _options(requests[indices[0]].args[1])
+        model, samples = self._estimator.model, []
+        turns: Counter[tuple] = Counter()
+        for text, given in (request.args for request in requests):
+            options, is_chat = self._estimator.sampling_options(_options(given)), text in self._chats
+            ids = self._encoder.templated(text) if is_chat else model.continuations.prompts.encode(text)
             # A context leaves room for the new tokens, unless they would take all of it.
-            room = context - options["max_new_tokens"]
-            repeats = defaultdict(list)
-            for index in indices:
-                ids = prompts.encode(requests[index].args[0])
-                repeats[tuple(ids[-room:] if room > 0 else ids)].append(index)
+            room = model.placed.context - options.max_new_tokens
+            prompt = model.continuations.prompts.of(ids[-room:] if room > 0 else ids)
+            prompt = prompt._replace(end_ids=self._encoder.end_ids(is_chat), is_conversation=is_chat)
             # A task that repeats a request wants different samples.
-            count = max(map(len, repeats.values())) if options["temperature"] else 1
-            results = self._estimator.predict(list(repeats), num_samples=count, **options)
-            for number, same in enumerate(repeats.values()):
-                for turn, index in enumerate(same):
-                    texts[index] = _text(results[number * count + turn % count], prompts.tokenizer)
-        return texts
+            turns[same := (options, *prompt.ids)] += 1
+            samples.append(
+                model.samples_of(prompt, dataclasses.replace(options, num_samples=turns[same]))[-1]
+            )
+        return [_text(result, self._encoder.tokenizer) for result in model.drawn(samples)]
 
 
 def _text(result: dict[str, Any], tokenizer: Tokenizer) -> str:

@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 from gpt_mesh import ops
@@ -26,16 +29,22 @@ from gpt_mesh.planning.machine import Machine
 from gpt_mesh.planning.plan import choose_layout, refit_note
 from gpt_mesh.planning.precision import with_safe_precision
 from gpt_mesh.planning.storage import precision_of, storage_of
+from gpt_mesh.sampling.choose import key_of
+from gpt_mesh.sampling.engine import STREAMED_STEPS, Engine
 from gpt_mesh.sampling.filling import Filler
 from gpt_mesh.sampling.options import SamplingOptions
-from gpt_mesh.sampling.prompts import Prompt, Prompts
-from gpt_mesh.sampling.sampler import Listener, Sampler
+from gpt_mesh.sampling.prompts import EncodedPrompt, Prompt, Prompts
+from gpt_mesh.sampling.sample import Sample
+
+# Gets a sample's index in the results, and its next piece of text.
+Listener = Callable[[int, str], None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
     inputs: Inputs
     placed: PlacedModel
+    trains: bool = False  # Its weights change, so keys and values are not kept between calls.
 
     @property
     def config(self) -> Config:
@@ -51,20 +60,68 @@ class Model:
     def continuations(self) -> Continuations:
         return Continuations(self.scorer, Prompts(self.inputs.data.tokenizer, self.config.model.vocab_size))
 
+    @functools.cached_property
+    def engine(self) -> Engine:
+        n_tokens, size = self.inputs.data.tokenizer.n_vocab, self.config.run.predict_batch_size
+        return Engine(self.placed, n_tokens, size, boundaries_of(self.inputs))
+
+    def samples_of(self, prompt: EncodedPrompt, options: SamplingOptions) -> list[Sample]:
+        """For the engine. A draw depends on the seed, the prompt's ids and the sample's index, and on no company."""
+        options, tokenizer = self._settled(options), self.inputs.data.tokenizer
+        keys = (key_of(options.seed or 0, index, prompt.ids) for index in range(options.num_samples))
+        return [Sample(prompt, key, tokenizer, options) for key in keys]
+
     def sample(
         self, prompts: Sequence[Prompt], options: SamplingOptions, listener: Listener | None = None
     ) -> list[dict[str, Any]]:
-        seed = self.config.run.seed if options.seed is None else options.seed
-        options = dataclasses.replace(options, seed=seed, **self.scorer.objective.sampling)
-        with plain_errors():
-            return self._sampler.generate(prompts, options, listener)
+        if not self.config.model.is_causal:
+            size = self.config.run.predict_batch_size
+            filler = Filler(self.placed, self.scorer.logits_at, self.continuations.prompts, size)
+            with plain_errors():
+                return filler.generate(prompts, self._settled(options), listener)
+        samples = [sample for prompt in prompts for sample in self.samples_of(self._encoded(prompt), options)]
+        if len(samples) == 1 and not self.trains:
+            samples[0].is_kept = samples[0].prompt.is_conversation
+        return self.drawn(samples, listener)
 
-    @functools.cached_property
-    def _sampler(self) -> Sampler | Filler:
-        prompts, size = self.continuations.prompts, self.config.run.predict_batch_size
-        if self.config.model.is_causal:
-            return Sampler(self.placed, prompts, size, boundaries_of(self.inputs))
-        return Filler(self.placed, self.scorer.logits_at, prompts, size)
+    def drawn(self, samples: Sequence[Sample], listener: Listener | None = None) -> list[dict[str, Any]]:
+        indices = {sample: index for index, sample in enumerate(samples)}
+        # Prompts of like length go together, since each row is as long as the longest.
+        order = sorted(samples, key=lambda sample: sample.size)
+        with plain_errors(), closing(self.engine.run(order, *[STREAMED_STEPS] * bool(listener))) as grown:
+            for sample in grown:
+                if listener and (text := sample.fresh_text()):
+                    listener(indices[sample], text)
+        return [sample.result() for sample in samples]
+
+    def results(self, prompts: Iterable[Prompt], options: SamplingOptions) -> Iterator[dict[str, Any]]:
+        """The same in the prompts' order, each as soon as it and those before it are done."""
+        if not self.config.model.is_causal:
+            rest = iter(prompts)
+            while some := list(itertools.islice(rest, self.config.run.predict_batch_size)):
+                yield from self.sample(some, options)
+            return
+        unseen: deque[Sample] = deque()
+
+        def samples() -> Iterator[Sample]:
+            for prompt in prompts:
+                unseen.extend(own := self.samples_of(self._encoded(prompt), options))
+                yield from own
+
+        with plain_errors(), closing(self.engine.run(samples())) as grown:
+            for _ in grown:
+                while unseen and not unseen[0].remaining:
+                    yield unseen.popleft().result()
+
+    def _settled(self, options: SamplingOptions) -> SamplingOptions:
+        seed = self.config.run.seed if options.seed is None else options.seed
+        return dataclasses.replace(options, seed=seed, **self.scorer.objective.sampling)
+
+    def _encoded(self, prompt: Prompt) -> EncodedPrompt:
+        encoded, context = self.continuations.prompts.of(prompt), self.placed.context
+        if len(ids := encoded.ids) > context:
+            note(f"The prompt has {len(ids):,} tokens and the context {context:,}, so only its end is used.")
+        return encoded
 
 
 def load(inputs: Inputs, mesh: Mesh | None = None) -> Model:

@@ -10,7 +10,7 @@ from support import ROOT
 ORDER = """
     errors hook host files console hub config plugins documents tokenizer data mesh ops model objectives optim placement
     step checkpoint run_data inputs sampling evaluation export planning loaded evaluating exporting training checking
-    estimator harness cli
+    estimator harness serving cli
 """.split()  # noqa: SIM905
 
 

@@ -118,8 +118,8 @@ WALKTHROUGHS = {
     "docs/sampling.md": "train tiny",
     "docs/pretrained.md": "export gpt --format saved_model --output-dir out",
 }
-# These need a download, an account or hours.
-TOO_LARGE = re.compile(r"(train|tokenize) .*(gpt2_small|fineweb|wandb)")
+# These need a download, an account or hours, or never end.
+TOO_LARGE = re.compile(r"(train|tokenize) .*(gpt2_small|fineweb|wandb)|serve ")
 
 
 @pytest.mark.parametrize(("page", "before"), WALKTHROUGHS.items())

@@ -22,10 +22,10 @@ from gpt_mesh.checkpoint import native
 from gpt_mesh.documents.conversations import Conversation
 from gpt_mesh.evaluation.scorer import Scorer
 from gpt_mesh.inputs import Inputs
+from gpt_mesh.sampling.engine import Engine
 from gpt_mesh.sampling.options import SamplingOptions
 from gpt_mesh.sampling.prompts import Prompts
 from gpt_mesh.sampling.sample import Sample
-from gpt_mesh.sampling.sampler import Sampler
 from gpt_mesh.tokenizer.encoding import Encoder
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8}
@@ -62,9 +62,9 @@ def test_every_command_gives_the_model_the_ids_that_its_export_gives(kind, monke
     estimator.export("out")
     theirs, harness = transformers.AutoTokenizer.from_pretrained("out"), HarnessModel(estimator)
 
-    def draw(self, batch, *_):
-        fed.append(batch[0].prompt.ids)
-        return []
+    def draw(self, samples):
+        fed.append(samples[0].prompt.ids)
+        yield from ()
 
     def score(self, wanted, columns):
         fed.append([columns["ids"][0, 0], *columns["targets"][0]])
@@ -74,7 +74,7 @@ def test_every_command_gives_the_model_the_ids_that_its_export_gives(kind, monke
         fed.append(texts[0])
         return []
 
-    monkeypatch.setattr(Sampler, "_draw", draw)
+    monkeypatch.setattr(Engine, "run", draw)
     monkeypatch.setattr(Scorer, "score_ends", score_ends)
     monkeypatch.setattr(Scorer, "_run", score)
 
@@ -171,7 +171,7 @@ def test_a_character_of_several_fallback_bytes_comes_out_whole(llama):
     prompts = Prompts(Inputs.stored(str(llama[3]), None, {}).data.tokenizer, 999)
     sample, pieces = Sample(prompts.of("日本"), (), prompts.tokenizer, SamplingOptions()), []
     for id_ in llama[2].convert_tokens_to_ids([*(f"<0x{byte:02X}>" for byte in "語語".encode()), "▁cat"]):
-        sample.append([id_])
+        sample.append(np.array([[id_, 0.0]]))
         pieces.append(sample.fresh_text())
     assert (pieces, sample.result()["text"]) == (["", "", "語", "", "", "語", " cat"], "語語 cat")
 
@@ -309,3 +309,16 @@ def test_smollm2_instruct_has_the_ids_and_the_greedy_reply_of_transformers():
         asked = theirs.apply_chat_template(result["prompt"], add_generation_prompt=True, return_dict=False)
         assert result["ids"] == greedy(model, asked, 30)
     assert results[0]["text"] == "The capital of Norway is Oslo."
+
+
+@pytest.mark.parametrize("prefix", [[], ["the"]], ids=["a new turn", "a turn that has begun"])
+def test_the_harness_applies_the_chat_template_as_for_its_own_model(llama, prefix):
+    estimator, model, theirs, _ = llama
+    ours, own = HarnessModel(estimator), HFLM(model, tokenizer=theirs, device="cpu")
+    text = ours.apply_chat_template(turns("cat", *prefix), add_generation_prompt=not prefix)
+    assert text == own.apply_chat_template(turns("cat", *prefix), add_generation_prompt=not prefix)
+    scored = [Instance("loglikelihood", {}, (text, " cat"), 0)]
+    assert ours.loglikelihood(scored)[0][0] == pytest.approx(own.loglikelihood(scored)[0][0], abs=1e-4)
+    drawn = [Instance("generate_until", {}, (text, {"until": ["zzz"], "max_gen_toks": 4}), 0)]
+    assert ours.generate_until(drawn) == own.generate_until(drawn) != [""]
+    assert ours.chat_template(True) == theirs.chat_template and ours.tokenizer_name

@@ -96,7 +96,12 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
-MARKS = {"hf": "config.json", "peft": "adapter_config.json", "saved_model": "saved_model.pb"}
+MARKS = {
+    "hf": "config.json",
+    "peft": "adapter_config.json",
+    "saved_model": "saved_model.pb",
+    "gguf": "model.gguf",
+}
 IDS = np.random.default_rng(0).integers(2, 257, (2, 16))
 EXACTLY = {"precision": "float32"}
 
@@ -149,6 +154,9 @@ def logits_elsewhere(folder, base=None):
             config = json.loads((path := Path(copy, "adapter_config.json")).read_text())
             path.write_text(json.dumps(config | ({"base_model_name_or_path": base} if base else {})))
             found.append(peft.AutoPeftModelForCausalLM.from_pretrained(copy)(ids).logits.detach())
+    if Path(folder, "model.gguf").exists():
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, gguf_file="model.gguf")
+        found.append(model(ids).logits.detach())
     if Path(folder, "saved_model.pb").exists():
         import tensorflow as tf
 
@@ -295,7 +303,7 @@ class Life(RuleBasedStateMachine):
         assert contents(".") == before
 
     @rule(
-        format=st.sampled_from(["hf", "peft", "hf", "peft", "saved_model"]),
+        format=st.sampled_from(["hf", "peft", "hf", "peft", "saved_model", "gguf"]),
         folder=st.sampled_from(["a", "b"]),
     )
     def export(self, format, folder):
@@ -303,6 +311,10 @@ class Life(RuleBasedStateMachine):
             if self.is_refused(lambda: Estimator.load(self.run).export(folder, format, overwrite=True)):
                 assert self._may_refuse(format, folder)
                 return
+        if format == "gguf" and Estimator.load(self.run).config.rotary_scaling:  # transformers would drop it.
+            shutil.rmtree(folder)
+            self.exports.pop(folder, None)
+            return
         base = None
         if (
             format == "peft"
@@ -332,7 +344,7 @@ class Life(RuleBasedStateMachine):
     @rule()
     def import_the_exports(self):
         for folder, (expected, base) in self.exports.items():
-            if not (base or Path(folder, "saved_model.pb").exists()):
+            if not (base or any(Path(folder, MARKS[x]).exists() for x in ("saved_model", "gguf"))):
                 assert_close(
                     Estimator.load(folder, **EXACTLY).logits(IDS), expected, f"the import of {folder}"
                 )
@@ -406,6 +418,7 @@ LOSSES = {
     "two exports in a folder": [PRETRAINED, ("export", "peft", "a"), ("export", "hf", "a")],
     "other rotary positions": [("begin", "stretched"), ("export", "peft", "a")],
     "another run's adapters": [PRETRAINED, ("go_on_in_a_new_run",), ("export", "peft", "a")],
+    "GGUF over an export": [PRETRAINED, ("export", "gguf", "a"), ("export", "hf", "a")],
     "pruning": [PRETRAINED, ("export_while_the_run_goes_on",)],
 }
 

@@ -46,6 +46,7 @@ class Progress:
     bad_steps: int = 0  # The latest steps in a row whose loss was not finite or far too high.
     held_out_fingerprint: str | None = None  # Of the data on which the best was chosen.
     eval_loss_before: float | None = None  # On that data, before the first step of a run from `init_from`.
+    data_tokens: int | None = None  # In one pass over the training data.
 
 
 @dataclass(kw_only=True)

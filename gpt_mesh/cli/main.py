@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from gpt_mesh import console
-from gpt_mesh.cli import check, compare, data, evaluate, export, finetune, inspect, plan, sample, train
+from gpt_mesh.cli import check, compare, data, evaluate, export, finetune, inspect, plan, sample, serve, train
 from gpt_mesh.cli.arguments import add_plugin, load_plugins
 from gpt_mesh.errors import InputError, RunError
 from gpt_mesh.host import runtime
@@ -21,6 +21,7 @@ _COMMANDS = {
     "finetune": ("Tune a model on conversations, pairs or text.", finetune.add, finetune.run),
     "eval": ("Evaluate a model.", evaluate.add, evaluate.run),
     "sample": ("Generate text.", sample.add, sample.run),
+    "serve": ("Answer OpenAI's protocol, and show a chat page.", serve.add, serve.run),
     "tokenize": ("Turn text into a dataset.", data.add_tokenize, data.run_tokenize),
     "train-tokenizer": (
         "Train a byte-level BPE tokenizer.",
@@ -31,7 +32,7 @@ _COMMANDS = {
     "plan": ("Show whether a run fits, how long it takes and what it costs.", plan.add, plan.run),
     "compare": ("Show several runs side by side.", compare.add, compare.run),
     "check": ("Try this machine's devices against the CPU.", check.add, check.run),
-    "export": ("Write a model for transformers or for plain TensorFlow.", export.add, export.run),
+    "export": ("Write a model for transformers, llama.cpp or plain TensorFlow.", export.add, export.run),
 }
 # These stop when their reader, such as `head`, has all that it wants. The others finish their work unseen.
 _ONLY_PRINT = ("sample", "inspect")

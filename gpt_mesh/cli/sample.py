@@ -14,6 +14,11 @@ from gpt_mesh.mesh.cluster import process_place
 from gpt_mesh.sampling.options import SamplingOptions
 
 _TYPES = {"max_new_tokens": int, "num_samples": int, "top_k": int, "seed": int}
+_KINDS: dict[str, dict[str, Any]] = {
+    "entmax": {"action": "store_true"},
+    "logprobs": {"action": "store_true"},
+    "stop": {"action": "append", "metavar": "TEXT"},
+}
 
 
 def add(parser: argparse.ArgumentParser) -> None:
@@ -43,16 +48,10 @@ def add(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--system", metavar="TEXT", help="with --chat, the system's message")
     for field in dataclasses.fields(SamplingOptions):
-        kind: dict[str, Any] = {
+        kind = _KINDS.get(field.name) or {
             "type": _TYPES.get(field.name, float),
             "metavar": field.name.rpartition("_")[2][0].upper(),
         }
-        if field.name in ("entmax", "stop"):
-            kind = (
-                {"action": "store_true"}
-                if field.name == "entmax"
-                else {"action": "append", "metavar": "TEXT"}
-            )
         default = f" Default: {field.default}." if field.default else ""
         parser.add_argument(
             "--" + field.name.replace("_", "-"), help=field.metadata["help"] + default, **kind
@@ -66,6 +65,7 @@ def run(args: argparse.Namespace) -> None:
 
     options = {field.name: getattr(args, field.name) for field in dataclasses.fields(SamplingOptions)}
     SamplingOptions.of(options)
+    args.json |= args.logprobs
     if args.system is not None and not args.chat:
         raise InputError("--system: belongs to a conversation. Add --chat.")
     if args.interactive and process_place()[1] > 1:
@@ -110,31 +110,29 @@ def _history(result: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _answer(estimator: Any, prompts: list[Any], options: dict[str, Any], as_json: bool) -> dict[str, Any]:
-    """Prints each batch's samples as soon as it is done. Returns the very first."""
-    count = options["num_samples"] or 1
-    # Samples of one batch grow together, so only a lone one can be printed as it grows.
-    if len(prompts) * count == 1 and not as_json:
+    """Prints the samples in order, each as soon as it is done. Returns the very first."""
+    count = len(prompts) * (options["num_samples"] or 1)
+    # Samples grow together, so only a lone one can be printed as it grows.
+    if count == 1 and not as_json:
         return _stream(estimator, prompts[0], options)
-    size = max(1, estimator.config.run.predict_batch_size // count)
+    if count == 1:  # This way the engine keeps a chat's history.
+        results = estimator.predict(prompts, **options)
+    else:
+        chosen = estimator.sampling_options(options)
+        results = estimator.model.results(prompts, chosen)
     first: dict[str, Any] = {}
-    with ProgressBar("Sampling", len(prompts), unit=" prompts") as progress:
-        for start in range(0, len(prompts), size):
-            results = estimator.predict(prompts[start : start + size], **options)
-            first = first or results[0]
+    with ProgressBar("Sampling", count, unit=" samples") as progress:
+        for result in results:
             if sys.stdout.isatty() and sys.stderr.isatty():
                 progress.clear()
-            for index, result in enumerate(results, start):
-                if as_json:
-                    arguments.print_result(result, as_json=True)
-                elif arguments.prints_results():
-                    print(
-                        ("-" * 40 + "\n") * bool(index)
-                        + _shown(estimator, result["prompt"])
-                        + result["text"],
-                        flush=True,
-                    )
-            if len(prompts) > size and arguments.prints_results():
-                progress.advance(len(results) // count)
+            if as_json:
+                arguments.print_result(result, as_json=True)
+            elif arguments.prints_results():
+                rule = ("-" * 40 + "\n") * bool(first)
+                print(rule + _shown(estimator, result["prompt"]) + result["text"], flush=True)
+            first = first or result
+            if count > estimator.config.run.predict_batch_size and arguments.prints_results():
+                progress.advance(1)
     return first
 
 

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator
 
 from gpt_mesh import files
+from gpt_mesh.config.declare import one_of
 from gpt_mesh.errors import InputError, RunError, suggest
 
 _TOKENIZER = (
@@ -16,17 +17,28 @@ _WEIGHTS = {
     "hf": r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?",
     "peft": r"adapter_config\.json|adapter_model\.safetensors",
     "saved_model": r"saved_model\.pb",
+    "gguf": r"model\.gguf",
 }
 # What an export writes, and what would be read together with it if it stayed.
 _NAMES = {
     "hf": rf"{_WEIGHTS['hf']}|config\.json|{_TOKENIZER}",
     "peft": rf"{_WEIGHTS['peft']}|{_TOKENIZER}",
     "saved_model": rf"{_WEIGHTS['saved_model']}|fingerprint\.pb|variables|assets|{_TOKENIZER}",
+    "gguf": rf"{_WEIGHTS['gguf']}|Modelfile",
 }
 # Other tools' weights, and our checkpoints and datasets, whose tokenizer an export would replace.
 _OTHERS = r"(pytorch|adapter|tf|flax)_model.*\.(bin|h5|msgpack)|(checkpoint|dataset)\.json|tensors\.index"
 FORMATS = tuple(_NAMES)
 DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+GGUF_DTYPES = DTYPES | {"q8_0": "Q8_0", "q4_0": "Q4_0"}
+
+
+def stored_type(format: str, dtype: str) -> str:
+    if format not in ("hf", "gguf"):
+        raise InputError(f"dtype: the format {format} is always float32. Drop the option.")
+    if format == "hf" and dtype in tuple(GGUF_DTYPES.keys() - DTYPES.keys()):
+        raise InputError(f"dtype: only the format gguf has {dtype}. Choose that format, or another type.")
+    return GGUF_DTYPES[one_of("dtype", dtype, tuple(GGUF_DTYPES if format == "gguf" else DTYPES))]
 
 
 def check(folder: str, format: str, overwrite: bool) -> None:

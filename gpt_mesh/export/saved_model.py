@@ -108,7 +108,7 @@ class _Served:
         seed: Any = 0,
     ) -> dict[str, tf.Tensor]:
         """Rows of prompts and of continuations are both filled up with -1."""
-        numbers = tf.stack(list(Numbers(temperature, top_p, repetition_penalty, tf.cast(top_k, tf.float32))))
+        numbers = tf.stack([Numbers(temperature, top_p, repetition_penalty, tf.cast(top_k, tf.float32))])
         checks = [
             tf.debugging.assert_less(ids, self._n_vocab, "ids: past the vocabulary."),
             tf.debugging.assert_non_negative(numbers, "The options must not be negative."),
@@ -133,7 +133,10 @@ class _Served:
     def _continued(
         self, prompt: tf.Tensor, count: tf.Tensor, numbers: tf.Tensor, keys: tf.Tensor
     ) -> tf.Tensor:
-        """The sampler's two loops: the outer one reads the text afresh whenever the cache is full."""
+        """Two loops: the outer one reads the text afresh whenever the cache is full."""
+        fed = {"numbers": numbers, "keys": keys, "ends": tf.constant([self._end_ids]), "until": 0.0}
+        if (eos_id := self._boundaries.eos_id) is not None:
+            fed["eos_id"] = tf.constant([eos_id])
 
         def goes_on(new: tf.Tensor) -> tf.Tensor:
             return (tf.size(new) < count) & ~tf.reduce_any(self._is_end(new))
@@ -143,9 +146,10 @@ class _Served:
 
         def extend(new: tf.Tensor, state: dict) -> tuple:
             steps = tf.reduce_min([STEPS_PER_CALL, room(state), count - tf.size(new)])
-            inputs = {"state": state, "steps": steps, "numbers": numbers}
-            drawn, state = self._decoder.extend(_device(), self.weights, inputs)
-            return tf.concat([new, drawn[0, :steps]], 0), state
+            record, state = self._decoder.extend(
+                _device(), self.weights, fed | {"state": state, "steps": steps}
+            )
+            return tf.concat([new, tf.cast(record[0, :steps, 0], tf.int32)], 0), state
 
         def cache_of(ids: tf.Tensor) -> dict[str, tf.Tensor]:
             padding = [(0, 0), (0, 0), (0, self._context - ids.shape[1]), (0, 0)]
@@ -161,11 +165,11 @@ class _Served:
             state = {"token": window[-1][None], "position": tf.size(window)[None] - 1, "seen": seen}
             state |= {
                 "totals": tf.size(text)[None],
-                "keys": keys,
+                "left": (count - tf.size(new))[None],
                 "cache": self._at_fixed_width(window, cache_of),
             }
-            if (eos_id := self._boundaries.eos_id) is not None:
-                state |= {"eos_id": tf.constant([eos_id]), "start": self._starts(window)[-1][None]}
+            if eos_id is not None:
+                state["start"] = self._starts(window)[-1][None]
             return tf.while_loop(
                 lambda new, state: goes_on(new) & (room(state) > 0),
                 extend,

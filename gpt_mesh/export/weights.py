@@ -1,13 +1,14 @@
 """The model that is exported, wherever its weights are."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from gpt_mesh import ops
 from gpt_mesh.checkpoint import adapters
-from gpt_mesh.checkpoint.source import Source, whole_region
+from gpt_mesh.checkpoint.source import Progress, Source, whole_region
 from gpt_mesh.checkpoint.vocabulary import Grown
 from gpt_mesh.config import ModelSettings
 from gpt_mesh.placement.boundaries import Boundaries
@@ -29,6 +30,8 @@ class Exported:
     source: Source | None = None  # What `read` reads, if that is a stored model.
     context: int | None = None
     boundaries: Boundaries = Boundaries()
+    progress: Progress = Progress()  # Of the run that made it, if that is known.
+    resolved: Mapping[str, Any] = field(default_factory=dict)  # That run's settings.
 
     def reading(self, use: Callable[["Exported"], None]) -> None:
         """Like `Source.reading`: all weights come from one checkpoint, even while its run prunes."""

@@ -27,7 +27,7 @@ class EmptyCache:
 
 
 class FedCache:
-    """For one more token. The earlier keys and values are the lowering's buffers, under their recorded names."""
+    """For a few more tokens. The earlier keys and values are the lowering's buffers, under their recorded names."""
 
     is_empty = False
 
@@ -42,29 +42,31 @@ class FedCache:
         return keys, values
 
 
-def fill(device: Device, slices: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, tf.Tensor]:
-    """A program that moves the keys and values of `packed` prompts to each sample's own row of a cache.
+def move(device: Device, slices: Mapping[str, Any], inputs: Mapping[str, Any]) -> list[dict[str, tf.Tensor]]:
+    """A program that copies keys and values from a `source` into rows of a `cache`. It returns both.
 
-    `sources` [rows, length] counts through the packed tokens, and is -1 for none of them. Without a `cache` it
-    makes one, with any token in those places. Only a CPU can add to one, which it does in place.
+    `places` [rows, length] counts through the source's tokens, and is -1 in the rows that stay as they are. Without
+    a `cache` it makes one, with any token in those rows.
     """
-    sources, cache = inputs["sources"], {}
-    if "cache" in inputs:
-        targets = tf.cast(tf.where(tf.reshape(sources, [-1]) >= 0)[:, 0], tf.int32)
-        tokens = tf.gather(tf.reshape(sources, [-1]), targets)
-    for name, packed in inputs["packed"].items():
-        features = packed.shape[-1]
-        flat = tf.reshape(packed, [-1, features])
-        if "cache" not in inputs:
-            new = tf.gather(flat, _vectors(packed.shape, tf.maximum(sources, 0)[:, None]))
-            cache[name] = tf.reshape(new, [*packed.shape[:-4], *new.shape[-4:]])
-            continue
-        buffer = inputs["cache"][name]
-        new = tf.gather(flat, tf.reshape(_vectors(packed.shape, tokens[None, None]), [-1]))
-        index = tf.reshape(_vectors(buffer.shape, targets[None, None]), [-1])
-        written = tf.raw_ops.InplaceUpdate(x=tf.reshape(buffer, [-1, features]), i=index, v=new)
-        cache[name] = tf.reshape(written, buffer.shape)
-    return cache
+    places, cache = inputs["places"], {}
+    rows, length = places.shape
+    is_in_place = "cache" in inputs and current_mode() is JitMode.KERNELS
+    if is_in_place:
+        targets = tf.cast(tf.where(places[:, 0] >= 0)[:, 0], tf.int32)
+        places = tf.gather(places, targets)
+    for name, source in inputs["source"].items():
+        *stack, _, heads, _, features = source.shape
+        shape, row_size = [*stack, rows, heads, length, features], heads * length * features
+        index = _vectors(source.shape, tf.maximum(places, 0)[:, None])
+        new = tf.gather(tf.reshape(source, [-1, features]), index)
+        if is_in_place:
+            index = tf.reshape(tf.range(math.prod(stack))[:, None] * rows + targets, [-1])
+            old, new = (tf.reshape(x, [-1, row_size]) for x in (inputs["cache"][name], new))
+            new = tf.raw_ops.InplaceUpdate(x=old, i=index, v=new)
+        elif "cache" in inputs:
+            new = tf.where(places[:, :1, None, None] >= 0, tf.reshape(new, shape), inputs["cache"][name])
+        cache[name] = tf.reshape(new, shape)
+    return [cache, inputs["source"]]
 
 
 def _vectors(shape: tf.TensorShape, tokens: tf.Tensor) -> tf.Tensor:
@@ -75,7 +77,7 @@ def _vectors(shape: tf.TensorShape, tokens: tf.Tensor) -> tf.Tensor:
 
 
 class _Write(Operation):
-    """Puts one token into a buffer, and gives all that its layer has there. In a loop the buffer is a stack."""
+    """Puts tokens into a buffer, and gives all that its layer has there. In a loop the buffer is a stack."""
 
     def __init__(self, buffer: str, new: mtf.Tensor, positions: mtf.Tensor, length: mtf.Dimension) -> None:
         batch, heads, _, features = new.shape.dims
@@ -95,7 +97,9 @@ class _Write(Operation):
 
 def _written(buffer: tf.Tensor, new: tf.Tensor, positions: tf.Tensor, layer: tf.Tensor | None) -> tf.Tensor:
     *_, batch, heads, length, features = buffer.shape
-    index = tf.reshape(tf.reshape(tf.range(batch * heads) * length, [batch, heads]) + positions, [-1])
+    index = tf.reshape(
+        tf.reshape(tf.range(batch * heads) * length, [batch, heads, 1]) + positions[:, None], [-1]
+    )
     index = index if layer is None else index + layer * (batch * heads * length)
     flat, new = tf.reshape(buffer, [-1, features]), tf.reshape(new, [-1, features])
     # A CPU's scatter would copy the whole cache, which nothing else reads.

@@ -9,73 +9,99 @@ import numpy as np
 from gpt_mesh.mesh.jit import JitMode, always_fused, current_mode
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.ops import random
-from gpt_mesh.sampling.options import SamplingOptions
+from gpt_mesh.sampling.options import ALTERNATIVES, SamplingOptions
 
+SCORES = 1 + 2 * ALTERNATIVES
 _NEVER = -1e30
 _PRIME = 2**31 - 1
 _ENTMAX_ALPHA = 1.3  # gpt-neo's
 
 
 class Numbers(NamedTuple):
-    """The options are fed to the program as one vector, so that no value needs another program."""
+    """A row's options are fed to the program as one vector, so that no value needs another program."""
 
-    temperature: Any
-    top_p: Any
-    repetition_penalty: Any
-    top_k: Any  # 0 is no limit.
+    temperature: Any = 0.0
+    top_p: Any = 1.0
+    repetition_penalty: Any = 1.0
+    top_k: Any = 0.0  # 0 is no limit.
     entmax: Any = 0.0
+    logprobs: Any = 0.0
+    alternatives: Any = 0.0
 
     @classmethod
-    def of(cls, options: SamplingOptions) -> "Numbers":
-        top_p = 1.0 if options.top_p is None else options.top_p
-        top_k = min(options.top_k or 0, _PRIME)
-        return cls(options.temperature, top_p, options.repetition_penalty, top_k, float(options.entmax))
+    def of(cls, options: SamplingOptions, alternatives: int = 0) -> "Numbers":
+        top_p, top_k = 1.0 if options.top_p is None else options.top_p, min(options.top_k or 0, _PRIME)
+        flags = options.entmax, options.logprobs, alternatives
+        return cls(options.temperature, top_p, options.repetition_penalty, top_k, *map(float, flags))
 
 
 class Stages(NamedTuple):
-    """Which of them a draw goes through: booleans, or tensors that the program branches on."""
+    """Which of them a draw goes through."""
 
     penalty: Any
-    is_greedy: Any
+    draws: Any  # Otherwise it takes the likeliest token.
     top_k: Any
     entmax: Any
     top_p: Any
+    logprobs: Any
+    alternatives: Any
 
     @classmethod
-    def of(cls, fed: Numbers) -> "Stages":
-        is_greedy = (fed.temperature == 0) | (fed.top_p == 0) | (fed.top_k == 1)
-        return cls(fed.repetition_penalty != 1, is_greedy, fed.top_k > 0, fed.entmax > 0, fed.top_p < 1)
+    def of_rows(cls, fed: Numbers) -> "Stages":
+        draws = (fed.temperature != 0) & (fed.top_p != 0) & (fed.top_k != 1)
+        filters = draws & (fed.top_k > 0), draws & (fed.entmax > 0), draws & (fed.top_p < 1)
+        return cls(fed.repetition_penalty != 1, draws, *filters, fed.logprobs > 0, fed.alternatives > 0)
+
+    @classmethod
+    def of_any(cls, numbers: Any) -> "Stages":
+        """Those that any row of `numbers` needs: booleans of an array, or tensors that a program branches on."""
+        if tf.is_tensor(numbers):
+            return cls(*map(tf.reduce_any, cls.of_rows(Numbers(*tf.unstack(numbers, axis=1)))))
+        return cls(*(bool(is_on.any()) for is_on in cls.of_rows(Numbers(*numbers.T))))
 
 
-def choose(
-    numbers: tf.Tensor,
-    logits: tf.Tensor,
-    seen: tf.Tensor,
-    keys: tf.Tensor,
-    positions: tf.Tensor,
-    known: Stages | None = None,
-) -> tf.Tensor:
-    """`logits` and `seen` are [rows, tokens]. A row's draw depends on its key and its position alone."""
-    fed, logits = Numbers(*tf.unstack(numbers)), tf.cast(logits, tf.float32)
-    stages = known or Stages.of(fed)
-    logits = _only_if(stages.penalty, lambda x: _penalized(x, seen, fed.repetition_penalty), logits)
+class Chooser:
+    """Each row is drawn by its own `numbers`, and is left as it is by the stages that only others need."""
 
-    def drawn() -> tf.Tensor:
-        x = (logits - tf.reduce_max(logits, 1, keepdims=True)) / tf.maximum(fed.temperature, 1e-20)
-        x = _only_if(stages.top_k, lambda x: _top(x, tf.cast(tf.minimum(fed.top_k, x.shape[1]), tf.int32)), x)
-        x = _only_if(stages.entmax, _entmax, x)
-        x = _only_if(stages.top_p, lambda x: _nucleus(x, fed.top_p), x)
-        return _draw(x, keys, positions)
+    def __init__(self, numbers: tf.Tensor, known: Stages | None = None) -> None:
+        self._fed = Numbers(*tf.split(numbers, len(Numbers._fields), 1))
+        self._rows, self._any = Stages.of_rows(self._fed), known or Stages.of_any(numbers)
 
-    return _either(stages.is_greedy, lambda: tf.argmax(logits, 1, tf.int32), drawn)
+    def choose(self, logits: tf.Tensor, seen: tf.Tensor, keys: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+        """`logits` and `seen` are [rows, tokens]. A row's draw depends on its key and its position alone."""
+        fed, rows, needed = self._fed, self._rows, self._any
+        logits = _only_if(needed.penalty, lambda x: _penalized(x, seen, fed.repetition_penalty), logits)
 
+        def drawn() -> tf.Tensor:
+            x = (logits - tf.reduce_max(logits, 1, keepdims=True)) / tf.maximum(fed.temperature, 1e-20)
+            k = tf.cast(tf.clip_by_value(fed.top_k, 1, x.shape[1]), tf.int32)
+            x = _only_if(needed.top_k, lambda x: tf.where(rows.top_k, _top(x, k), x), x)
+            x = _only_if(needed.entmax, lambda x: tf.where(rows.entmax, _entmax(x), x), x)
+            x = _only_if(needed.top_p, lambda x: tf.where(rows.top_p, _nucleus(x, fed.top_p), x), x)
+            return tf.where(rows.draws[:, 0], _draw(x, keys, positions), tf.argmax(logits, 1, tf.int32))
 
-def with_seen(
-    numbers: tf.Tensor, seen: tf.Tensor, tokens: tf.Tensor, known: Stages | None = None
-) -> tf.Tensor:
-    """`seen` after each row's new token, if the penalty will read it."""
-    stages = known or Stages.of(Numbers(*tf.unstack(numbers)))
-    return _only_if(stages.penalty, lambda x: x | tf.equal(tf.range(x.shape[1]), tokens[:, None]), seen)
+        return _either(needed.draws, drawn, lambda: tf.argmax(logits, 1, tf.int32))
+
+    def with_seen(self, seen: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
+        """`seen` after each row's new token, if the penalty will read it."""
+        return _only_if(
+            self._any.penalty, lambda x: x | tf.equal(tf.range(x.shape[1]), tokens[:, None]), seen
+        )
+
+    def scores(self, logits: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
+        """By the model alone, [rows, SCORES]: the token's log-probability, the likeliest ids, and theirs."""
+
+        def likeliest(logprobs: tf.Tensor) -> tf.Tensor:
+            values, ids = tf.math.top_k(logprobs, count := min(ALTERNATIVES, logits.shape[1]))
+            padding = [(0, 0), (0, ALTERNATIVES - count)]
+            return tf.concat([tf.pad(tf.cast(ids, tf.float32), padding), tf.pad(values, padding)], 1)
+
+        def found() -> tf.Tensor:
+            logprobs, none = tf.nn.log_softmax(logits), tf.zeros([logits.shape[0], SCORES - 1])
+            others = _either(self._any.alternatives, lambda: likeliest(logprobs), lambda: none)
+            return tf.concat([tf.gather(logprobs, tokens[:, None], batch_dims=1), others], 1)
+
+        return _either(self._any.logprobs, found, lambda: tf.zeros([logits.shape[0], SCORES]))
 
 
 def key_of(seed: int, index: int, ids: Sequence[int] = ()) -> tuple[int, ...]:
@@ -112,9 +138,9 @@ def _penalized(logits: tf.Tensor, seen: tf.Tensor, penalty: tf.Tensor) -> tf.Ten
 
 
 def _top(logits: tf.Tensor, k: tf.Tensor) -> tf.Tensor:
-    """Keeps the `k` largest of logits that are at most 0, and those that tie with the last."""
+    """Keeps each row's `k` [rows, 1] largest of logits that are at most 0, and those that tie with the last."""
     if current_mode() in (JitMode.KERNELS, JitMode.OFF):
-        least = tf.reduce_min(tf.math.top_k(logits, k).values, 1, keepdims=True)
+        least = tf.gather(tf.math.top_k(logits, tf.reduce_max(k)).values, k - 1, batch_dims=1)
         return tf.where(logits >= least, logits, _NEVER)
     # XLA's top-k needs a constant k. Sizes are ordered as their bits are, so the last one is found bit by bit.
     sizes = tf.bitcast(tf.abs(logits), tf.int32)

@@ -1,4 +1,4 @@
-"""The two programs of sampling: a pass over the prompts, then a loop of one token at a time."""
+"""The programs of sampling: a pass over prompts, one that goes on with a text, and a loop of one token at a time."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from gpt_mesh.ops.linear import times_transposed
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.placement.weights import DeviceWeights, cast_once
 from gpt_mesh.sampling.cache import EmptyCache, FedCache
-from gpt_mesh.sampling.choose import Stages, choose, with_seen
+from gpt_mesh.sampling.choose import SCORES, Chooser, Stages
 
 STEPS_PER_CALL = 32
 
@@ -39,47 +39,71 @@ class Decoder:
         results = graph.lower(device, feeds, DeviceWeights(device, self.model.storage, slices), outputs)
         return dict(zip(cache.tensors, results, strict=False))
 
+    def read_on(
+        self, device: Device, slices: Mapping[str, Any], inputs: Mapping[str, Any]
+    ) -> dict[str, tf.Tensor]:
+        """The `cache` with the keys and values of more `ids`, at their `positions`. It has those of all before."""
+        graph, tokens = self._graph(device, inputs["ids"].shape, inputs)
+        buffers = dict(inputs["cache"])
+        cache = FedCache(tokens.positions, self._length_of(buffers))
+        head, _ = gpt(graph, self.model.settings, tokens, self.model.dtype, cache=cache)
+        graph.lower(device, inputs, DeviceWeights(device, self.model.storage, slices), [head.hidden], buffers)
+        return buffers
+
     def extend(
         self, device: Device, slices: Mapping[str, Any], inputs: Mapping[str, Any]
     ) -> tuple[tf.Tensor, dict]:
-        """Draws `steps` tokens. Returns them as [all rows, STEPS_PER_CALL], and the device's next `state`.
+        """Draws for `steps` steps, or `until` only so many rows go on. Returns a record, and the next `state`.
 
-        For each row the state has its last `token`, which the `cache` lacks, and that token's `position` there; the
-        `totals` of its text, its random `keys`, and the tokens `seen`. The cache must have room in every row that
-        still matters. If documents are masked, it also has the `start` of each row's document, and the `eos_id` that
-        starts another.
+        The record is [all rows, STEPS_PER_CALL, 1 + SCORES]: each id, or -1 once its row has ended, and its scores.
+        Each row has its `numbers`, its random `keys`, and the ids that end it, `ends`. The state has its last `token`,
+        which the `cache` lacks, and that token's `position` there; the `totals` of its text, the tokens `seen`, and how
+        many it has `left` to draw, for which the cache must have room. If documents are masked, each row also has
+        the `start` of its document, and the `eos_id` that starts another.
         """
-        rows, cached = inputs["state"]["token"].shape[0], inputs["state"]["cache"].values()
-        length = min((x.shape[-2] for x in cached), default=self.model.context)
-        masks = "start" in inputs["state"]
+        rows, length = inputs["keys"].shape[0], self._length_of(inputs["state"]["cache"])
+        masks, axes = "eos_id" in inputs, self.model.storage.batch_axes
         graph, tokens = self._graph(
             device, (rows, 1), ["starts"] * masks + ["origins"] * self.restart_positions
         )
         cache = FedCache(tokens.positions, length)
         head, _ = gpt(graph, self.model.settings, tokens, self.model.dtype, cache=cache)
         cast = cast_once(self.model.storage, slices, graph.needed(head.tensors))
-        weights, numbers = DeviceWeights(device, self.model.storage, slices, cast=cast), inputs["numbers"]
+        weights = DeviceWeights(device, self.model.storage, slices, cast=cast)
+        chooser = Chooser(inputs["numbers"], self.stages)
 
-        def body(step: tf.Tensor, drawn: tf.Tensor, state: dict) -> tuple:
-            positions, buffers = tf.minimum(state["position"], length - 1), dict(state["cache"])
-            feeds = {"ids": state["token"][:, None], "positions": positions[:, None]}
+        def body(step: tf.Tensor, _: tf.Tensor, record: tf.Tensor, state: dict) -> tuple:
+            position, buffers = state["position"], dict(state["cache"])
+            feeds = {"ids": state["token"][:, None], "positions": position[:, None]}
             if masks:
-                start = tf.where(tf.equal(state["token"], state["eos_id"]), positions, state["start"])
+                start = tf.where(tf.equal(state["token"], inputs["eos_id"]), position, state["start"])
                 feeds |= {"starts": start[:, None], "origins": start[:, None]}
                 state = state | {"start": start}
             hidden, *head_weights = graph.lower(device, feeds, weights, head.tensors, buffers)
             logits = self._logits(device, hidden[:, 0], *head_weights)
-            token = choose(numbers, logits, state["seen"], state["keys"], state["totals"], self.stages)
-            state = state | {"token": token, "position": positions + 1, "cache": buffers}
-            state |= {
-                "seen": with_seen(numbers, state["seen"], token, self.stages),
+            token = chooser.choose(logits[:, : self.n_tokens], state["seen"], inputs["keys"], state["totals"])
+            shown = tf.cast(tf.where(state["left"] > 0, token, -1), tf.float32)  # No id has over 24 bits.
+            line = tf.concat([shown[:, None], chooser.scores(logits, token)], 1)
+            record = tf.where(tf.equal(tf.range(STEPS_PER_CALL), step)[:, None], line[:, None], record)
+            left = tf.where(tf.reduce_any(tf.equal(token[:, None], inputs["ends"]), 1), 0, state["left"] - 1)
+            # A row that has ended reads its last token again and again, which leaves its cache as it is.
+            state = state | {
+                "token": tf.where(left > 0, token, state["token"]),
+                "position": tf.where(left > 0, position + 1, position),
+                "seen": chooser.with_seen(state["seen"], token),
                 "totals": state["totals"] + 1,
+                "left": left,
+                "cache": buffers,
             }
-            return step + 1, tf.where(tf.equal(tf.range(STEPS_PER_CALL), step), token[:, None], drawn), state
+            running = device.sum(tf.reduce_sum(tf.cast(left > 0, tf.float32)), axes)
+            return step + 1, (step + 1 < inputs["steps"]) & (running > inputs["until"]), record, state
 
-        start = 0, tf.zeros([rows, STEPS_PER_CALL], tf.int32), inputs["state"]
-        _, drawn, state = jit.loop(lambda step, *_: step < inputs["steps"], body, start)
-        return device.gather(drawn, self.model.storage.batch_axes, 0), state
+        start = 0, True, tf.fill([rows, STEPS_PER_CALL, 1 + SCORES], -1.0), inputs["state"]
+        *_, record, state = jit.loop(lambda _, goes_on, *rest: goes_on, body, start)
+        return device.gather(record, axes, 0), state
+
+    def _length_of(self, cache: Mapping[str, tf.Tensor]) -> int:
+        return min((x.shape[-2] for x in cache.values()), default=self.model.context)
 
     def _graph(self, device: Device, shape: Any, fed: Container[str]) -> tuple[ops.Graph, Tokens]:
         graph = self.model.graph()
@@ -91,4 +115,5 @@ class Decoder:
         logits = device.sum(times_transposed(hidden, table), device.layout.axes_of("embd"))
         logits = logits if bias is None else tf.cast(logits, tf.float32) + bias
         logits = soft_capped(logits, self.model.settings.logit_softcap)
-        return device.gather(logits, device.layout.axes_of("vocab"), 1)[:, : self.n_tokens]
+        logits = device.gather(logits, device.layout.axes_of("vocab"), 1)
+        return tf.cast(logits[:, : self.model.settings.vocab_size], tf.float32)

@@ -11,7 +11,7 @@ from gpt_mesh.errors import InputError
 from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.placement import PlacedModel
-from gpt_mesh.sampling.choose import Numbers, choose, key_of
+from gpt_mesh.sampling.choose import Chooser, Numbers, key_of
 from gpt_mesh.sampling.options import SamplingOptions
 from gpt_mesh.sampling.prompts import Prompt, Prompts
 
@@ -55,34 +55,43 @@ class Filler:
         results: list[dict[str, Any]] = []
         for first in range(0, len(samples), self._batch_size):
             given, rows, keys = zip(*samples[first : first + self._batch_size], strict=True)
-            for prompt, row, filled in zip(given, rows, self._filled(rows, keys, options), strict=True):
-                new = [
-                    id_ for id_, old in zip(filled, row, strict=False) if old == self._settings.mlm_mask_id
-                ]
+            for prompt, row, filled, scores in zip(
+                given, rows, *self._filled(rows, keys, options), strict=True
+            ):
+                masks = [index for index, id_ in enumerate(row) if id_ == self._settings.mlm_mask_id]
                 shown = filled[len(self._cls) : len(row)]
                 opened = len(self._opening) * (shown[: len(self._opening)] == self._opening)
-                results.append({"prompt": prompt, "text": self._tokenizer.decode(shown[opened:]), "ids": new})
+                result = {"prompt": prompt, "text": self._tokenizer.decode(shown[opened:])}
+                result["ids"] = [filled[index] for index in masks]
+                result |= {"logprobs": [scores[index] for index in masks]} if options.logprobs else {}
+                results.append(result | {"finish_reason": "stop"})
                 if listener:
                     listener(len(results) - 1, results[-1]["text"])
         return results
 
     def _filled(
         self, rows: Sequence[list[int]], keys: Sequence[tuple], options: SamplingOptions
-    ) -> list[list[int]]:
+    ) -> tuple[list[list[int]], list[list[float]]]:
+        """The rows' ids, and the log-probabilities of those that were drawn."""
         sizes = np.array([len(row) for row in rows])
         ids = np.array([row + [0] * (sizes.max() - len(row)) for row in rows], np.int32)
         is_real, tokens = np.arange(ids.shape[1]) < sizes[:, None], np.arange(self._n_tokens)
         is_open = is_real & (ids == self._settings.mlm_mask_id)
         barred = np.isin(tokens, self._settings.unpredicted_ids)
-        numbers, row_keys = np.array(Numbers.of(options), np.float32), np.array(keys, np.int32)
+        numbers, row_keys = np.array([Numbers.of(options)] * len(rows), np.float32), np.array(keys, np.int32)
+        logprobs = np.zeros_like(ids, float)
         while len(active := np.flatnonzero(is_open.any(1))):
             positions = is_open.argmax(1).astype(np.int32)
-            logits = np.where(barred, _NEVER, self._logits_at(ids, sizes, positions)[:, : self._n_tokens])
+            logits = self._logits_at(ids, sizes, positions).astype(np.float32)
+            allowed = np.where(barred, np.float32(_NEVER), logits[:, : self._n_tokens])
             seen = np.stack([np.isin(tokens, row[:size]) for row, size in zip(ids, sizes, strict=True)])
             with tf.device(self._host), jit.targeting(jit.JitMode.OFF):
-                drawn = choose(*map(tf.constant, (numbers, logits, seen, row_keys, positions))).numpy()
+                chooser = Chooser(tf.constant(numbers))
+                drawn = chooser.choose(*map(tf.constant, (allowed, seen, row_keys, positions))).numpy()
+                scores = chooser.scores(tf.constant(logits), tf.constant(drawn)).numpy()
+            logprobs[active, positions[active]] = scores[active, 0]
             ids[active, positions[active]], is_open[active, positions[active]] = drawn[active], False
-        return ids.tolist()
+        return ids.tolist(), logprobs.tolist()
 
     def _encoded(self, prompt: Any) -> tuple[Any, list[int]]:
         """The prompt as a result shows it, and the ids that the model reads."""

@@ -8,6 +8,7 @@ from gpt_mesh.config.declare import checked, list_of, setting
 from gpt_mesh.console import note_once
 from gpt_mesh.errors import InputError, suggest
 
+ALTERNATIVES = 20  # The most tokens that are listed beside one that was drawn.
 # The keys of generation_config.json that are options here.
 _SUGGESTED = {key: key for key in ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty")}
 _SUGGESTED |= {"stop_strings": "stop"}
@@ -35,6 +36,7 @@ class SamplingOptions:
     )
     stop: tuple[str, ...] = setting((), "End a sample before this text.", parse=list_of(str))
     seed: int | None = setting(None, "Fixes the samples; when absent, the config's seed.", least=0)
+    logprobs: bool = setting(False, "Give each token's log-probability under the model; implies --json.")
 
     @classmethod
     def of(cls, values: dict[str, Any], generation_config: dict[str, Any] | None = None) -> "SamplingOptions":

@@ -42,7 +42,15 @@ class Encoder:
 
     def chat_prompt(self, conversation: Conversation) -> list[int]:
         """The ids after which the assistant speaks. It is for the template to open the text."""
-        return self._controls.encode(self._chats.prompt(conversation)) or self.prompt("")
+        return self.templated(self.chat_text(conversation))
+
+    def chat_text(self, conversation: Conversation, reply: str = "") -> str:
+        """The same as a text for `templated`, with the start of a reply."""
+        return self._chats.prompt(conversation) + self._controls.hide(reply)
+
+    def templated(self, text: str, plain: str = "") -> list[int]:
+        """The ids of what a template wrote, and of `plain` text after it."""
+        return self._controls.encode(text + self._controls.hide(plain)) or self.prompt("")
 
     def chat_examples(self, conversations: Sequence[Conversation]) -> list[list[np.ndarray]]:
         """Each of the assistant's turns counts, after the very ids that `chat_prompt` gives for it.

@@ -111,6 +111,14 @@ class Tokenizer:
         """As in the middle of a text, where a first space is no dummy."""
         return self.decode([self.eos_id, *ids])[len(self.decode([self.eos_id])) :]
 
+    def bytes_of(self, id_: int) -> bytes:
+        """What one token adds to a text, which may be a part of a character."""
+        if id_ in self._fallback_bytes:
+            return bytes([self._fallback_bytes[id_]])
+        text, token = self.decode_continuation([id_]), self._backend.id_to_token(id_) or ""
+        values = list(map(_bytes_backend().token_to_id, token)) if "\ufffd" in text else [None]
+        return text.encode() if None in values else bytes(values)  # type: ignore[arg-type]
+
     def decode_as_transformers(self, ids: Sequence[int]) -> str:
         """Without special tokens, and with no repair of stray bytes."""
         return self._backend.decode(ids, skip_special_tokens=True)

@@ -68,7 +68,7 @@ class Run:
             held.enter_context(plain_errors())
             self.state = state = self.state or self._start()
             if input_fn is None:
-                state.adopt_data(inputs.data.corpus.fingerprint, inputs.data.corpus.held_out_fingerprint)
+                state.adopt_data(inputs.data.corpus)
             state.note(
                 summary.describe(inputs, self._plan, input_fn is not None, state.progress.step, last_step)
             )

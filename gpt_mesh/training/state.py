@@ -9,6 +9,7 @@ from gpt_mesh.checkpoint import adapters, settings, upgrade
 from gpt_mesh.checkpoint.source import Progress, Source
 from gpt_mesh.config import Config
 from gpt_mesh.config.objective import idle_note
+from gpt_mesh.data import Corpus
 from gpt_mesh.inputs import Inputs
 from gpt_mesh.mesh.variables import stored_shapes
 from gpt_mesh.model.tuning import tuning_of
@@ -40,7 +41,7 @@ class TrainState:
         self.resumed = restored if source else None  # The checkpoint that training goes on from.
         if self.resumed and (changes := settings.changed_settings(config, self.resumed)):
             self.note(f"Changed since the checkpoint: {', '.join(changes)}")
-        self.model, self.mesh = loaded.Model(inputs, placed), placed.mesh
+        self.model, self.mesh = loaded.Model(inputs, placed, trains=True), placed.mesh
         self.variables = {**placed.weights, **slots}  # All that a checkpoint stores.
         self.trainer = Trainer(plan.graph, self.mesh, self.variables, boundaries)
         self._go_to(upgrade.with_best(self.resumed) if self.resumed else Progress())
@@ -53,13 +54,14 @@ class TrainState:
     def rewind(self, source: Source) -> None:
         self._go_to(loaded.restore(self.model.placed, self.variables, source, None).progress)
 
-    def adopt_data(self, fingerprint: str, held_out_fingerprint: str) -> None:
-        if self.progress.data_fingerprint not in (None, fingerprint):
+    def adopt_data(self, corpus: Corpus) -> None:
+        if self.progress.data_fingerprint not in (None, corpus.fingerprint):
             self.note(
                 f"The training data is not what {self.config.model_path} was trained on. It is read from its start."
             )
             self._update(position=0, first_loss=None)
-        self._update(data_fingerprint=fingerprint, held_out_fingerprint=held_out_fingerprint)
+        self._update(data_fingerprint=corpus.fingerprint, held_out_fingerprint=corpus.held_out_fingerprint)
+        self._update(data_tokens=int(corpus.train_tokens))
 
     def forget_best(self) -> None:
         if (step := self.progress.best_step) is not None:

@@ -17,7 +17,9 @@ NUMBERS = {**DROPOUT, "train_batch_size": 6}
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GPT_MESH_DRAWS", 4))))
 def test_any_placement_gives_the_numbers_of_one_device(one_device, seed, record_property, request):
     numbers, placement = draw(seed)
-    samples = "mlm_training" in numbers or one_device.run(numbers).predict("To be", max_new_tokens=8)
+    # More prompts than rows, of which some end early.
+    prompts, options = ["To be", "a", "or not"], {"max_new_tokens": 8, "stop": list("aeiou")}
+    samples = "mlm_training" in numbers or one_device.run(numbers).predict(prompts, **options)
     one_device.run(numbers)
     # Each device compiles the kernels of each new layout, which takes most of the time. The code is the same without.
     if seed % 4 == 0:
@@ -25,10 +27,10 @@ def test_any_placement_gives_the_numbers_of_one_device(one_device, seed, record_
     if seed % 4 == 1:
         request.getfixturevalue("as_gpus")()
     device = os.environ.get("GPT_MESH_DEVICE", "xla-cpu" if seed % 4 == 2 else "cpu")
-    run = trained(**numbers | placement, device=device)
+    run = trained(**numbers | placement, device=device, predict_batch_size=2)
     record_property("errors", assert_same_run(run, one_device.run(numbers)))
     if "mlm_training" not in numbers and (device == "xla-cpu" or seed % 4 == 1):
-        assert run.predict("To be", max_new_tokens=8) == samples
+        assert run.predict(prompts, **options) == samples
 
 
 @pytest.mark.parametrize(

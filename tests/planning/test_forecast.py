@@ -13,10 +13,10 @@ from gpt_mesh.checking import timing
 from gpt_mesh.checking.trial import Trial
 from gpt_mesh.errors import RunError
 from gpt_mesh.evaluation.scorer import Scorer
+from gpt_mesh.loaded import Model
 from gpt_mesh.planning import launch
 from gpt_mesh.planning.hardware import found_hardware, named_hardware
 from gpt_mesh.planning.plan import make_plan
-from gpt_mesh.sampling.sampler import Sampler
 
 SSH = "gcloud compute tpus tpu-vm ssh"
 
@@ -63,7 +63,7 @@ def test_the_measurement_adds_up_a_run_and_writes_nothing(one_device, capsys, mo
     charge(Trial, "train", 100, lambda lines: 0.5 * len(lines))
     charge(Scorer, "losses", 20, lambda scores: 0.25 * len(scores[0]["ids"]))
     monkeypatch.setattr("gpt_mesh.planning.forecast._DISK_BYTES_PER_SECOND", 1e9)
-    charge(Sampler, "generate", 3, lambda samples: 0.125 * len(samples[0]["ids"]))
+    charge(Model, "sample", 3, lambda samples: 0.125 * len(samples[0]["ids"]))
     np.arange(16 * 50 + 1, dtype="<u2").clip(max=255).tofile("train.bin")
     np.arange(16 * 6 + 1, dtype="<u2").tofile("held.bin")
     data = {"datasets": "train.bin", "eval_datasets": "held.bin"}

@@ -7,7 +7,7 @@ import transformers
 
 from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.shim import tf
-from gpt_mesh.sampling.choose import Numbers, choose, key_of
+from gpt_mesh.sampling.choose import Chooser, Numbers, key_of
 from gpt_mesh.sampling.options import SamplingOptions
 
 LOGITS = np.array([2.0, -0.5, 1.2, 0.3, -6.0, 1.7, -1.0, 0.8, -9.0, 0.0], np.float32)
@@ -18,8 +18,7 @@ DRAWS = 40_000
 def frequencies(across="samples", **values):
     options, counter = SamplingOptions.of(values), np.arange(DRAWS, dtype=np.int32)
     keys = {"samples": (key_of(0, n) for n in counter), "seeds": (key_of(n, 0) for n in counter)}
-    drawn = choose(
-        tf.constant(Numbers.of(options), tf.float32),
+    drawn = Chooser(tf.constant([Numbers.of(options)] * DRAWS, tf.float32)).choose(
         tf.tile([LOGITS], [DRAWS, 1]),
         np.isin(range(len(LOGITS)), SEEN)[None],
         tf.constant(np.array(list(keys.get(across, [key_of(0, 0)] * DRAWS)), np.int32)),
@@ -86,7 +85,9 @@ def test_an_accelerator_keeps_the_same_top_k_for_any_k_and_with_ties():
     @tf.function(jit_compile=True, autograph=False)
     def drawn(numbers):
         with jit.targeting(jit.JitMode.WHOLE):
-            return choose(numbers, np.tile(logits - 2, [500, 1]), False, keys, tf.zeros([500], tf.int32))
+            return Chooser(numbers).choose(
+                np.tile(logits - 2, [500, 1]), False, keys, tf.zeros([500], tf.int32)
+            )
 
     for k, kept in {2: 3, 3: 3, 4: 4, 5: 6, 7: 7}.items():
-        assert set(drawn(tf.constant(Numbers(1, 1, 1, k), tf.float32)).numpy()) == set(range(kept)), k
+        assert set(drawn(tf.constant([Numbers(1, 1, 1, k)] * 500, tf.float32)).numpy()) == set(range(kept)), k

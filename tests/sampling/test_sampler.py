@@ -128,7 +128,7 @@ def test_prompts_that_are_packed_into_several_rows_continue_as_the_reference_doe
 def test_new_lengths_and_new_options_trace_nothing_more(monkeypatch):
     estimator, traced, launcher = Estimator(small(n_ctx=128)), [], Mesh.launcher
     monkeypatch.setattr(Mesh, "launcher", lambda *arguments: traced.append(1) or launcher(*arguments))
-    for length in 2, 64, 65, 66, 97:  # One for each pair of a width and a cache's length.
+    for length in 2, 64, 65, 66, 97, 98:  # One for each pair of a width and a cache's length.
         estimator.predict("a" * length, max_new_tokens=1)
     count = len(traced)
     for length in range(1, 140):
@@ -189,7 +189,9 @@ def test_a_sample_ends_at_end_of_text_while_the_others_go_on(reciter):
 
 def test_asking_for_nothing_gives_nothing():
     assert model().predict([]) == []
-    assert model().predict("a", max_new_tokens=0) == [{"prompt": "a", "text": "", "ids": []}]
+    assert model().predict("a", max_new_tokens=0) == [
+        {"prompt": "a", "text": "", "ids": [], "finish_reason": "length"}
+    ]
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,14 @@ _TRIED = {
 }
 
 
+class NoForm(InputError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"This model has no Hugging Face form: {reason}. The format saved_model takes any model."
+        )
+        self.reason = reason
+
+
 def settings_of(stored: Values) -> Values:
     """Our config keys. Errors name their key, and leave the file's name to the caller."""
     kind = stored.get("model_type")
@@ -70,14 +78,14 @@ def settings_of(stored: Values) -> Values:
 def config_of(settings: ModelSettings) -> Values:
     """The `config.json` of the first family that can express the model: one that reads back the same."""
     if settings.architecture == "gpt_neo" and settings.no_weight_tie:
-        raise _no_form(
+        raise NoForm(
             "no_weight_tie in gpt_neo gives the head a bias and no norm, which GPTNeoForCausalLM lacks"
         )
     if settings.n_embd % settings.n_head:
-        raise _no_form("transformers needs n_head to divide n_embd")
+        raise NoForm("transformers needs n_head to divide n_embd")
     ours, lacking = settings.structure(), {}
     if ours["activation_function"] not in _ACTIVATIONS.values():
-        raise _no_form(f"transformers has no activation_function {show(ours['activation_function'])}")
+        raise NoForm(f"transformers has no activation_function {show(ours['activation_function'])}")
     theirs = ours | {
         "activation_function": next(
             x for x, name in _ACTIVATIONS.items() if name == ours["activation_function"]
@@ -101,9 +109,9 @@ def config_of(settings: ModelSettings) -> Values:
         if not lacking[family.model_class]:
             return stored
     if not lacking:
-        raise _no_form(refusal)
+        raise NoForm(refusal)
     nearest = min(lacking, key=lambda name: len(lacking[name]))
-    raise _no_form(f"the nearest, {nearest}, lacks {', '.join(lacking[nearest])}")
+    raise NoForm(f"the nearest, {nearest}, lacks {', '.join(lacking[nearest])}")
 
 
 def lost(ours: Mapping[str, Any], back: Mapping[str, Any]) -> list[str]:
@@ -120,9 +128,3 @@ def lost(ours: Mapping[str, Any], back: Mapping[str, Any]) -> list[str]:
         "qkv_bias": not (ours["bias"] and ours["qkv_bias"]),
     }
     return [f"{key}={show(value)}" for key, value in ours.items() if value != back[key] and not idle.get(key)]
-
-
-def _no_form(reason: str) -> InputError:
-    return InputError(
-        f"This model has no Hugging Face form: {reason}. The format saved_model takes any model."
-    )
