@@ -11,6 +11,10 @@ class InputError(ValueError):
     """Bad input. The message names the file, key or flag and the fix; the command line exits with 2."""
 
 
+class Halt(InputError):
+    """Bad input that shows only during a run, which saves before it stops."""
+
+
 class RunError(RuntimeError):
     """A fault outside the input, such as a full disk. The command line prints it and exits with 1."""
 

@@ -79,8 +79,7 @@ class HarnessModel(LM):
             ids = self._encoder.templated(text) if is_chat else model.continuations.prompts.encode(text)
             # A context leaves room for the new tokens, unless they would take all of it.
             room = model.placed.context - options.max_new_tokens
-            prompt = model.continuations.prompts.of(ids[-room:] if room > 0 else ids)
-            prompt = prompt._replace(end_ids=self._encoder.end_ids(is_chat), is_conversation=is_chat)
+            prompt = model.continuations.prompts.of_ids(ids[-room:] if room > 0 else ids, is_chat)
             # A task that repeats a request wants different samples.
             turns[same := (options, *prompt.ids)] += 1
             samples.append(

@@ -1,20 +1,25 @@
 """A config, resolved against the stored model that it starts from and against its data."""
 
+import contextlib
 import dataclasses
+import functools
 import os
 from typing import Any
 
 from gpt_mesh import files, plugins
-from gpt_mesh.checkpoint import lookup, settings, upgrade
+from gpt_mesh.checkpoint import lookup, origins, settings, upgrade
 from gpt_mesh.checkpoint.hugging_face import HuggingFaceModel
 from gpt_mesh.checkpoint.native import Checkpoint
 from gpt_mesh.checkpoint.source import Progress, Source
-from gpt_mesh.checkpoint.vocabulary import with_vocabulary_of
+from gpt_mesh.checkpoint.vocabulary import conflict, with_vocabulary_of
 from gpt_mesh.config import Config, fitting
 from gpt_mesh.config.shipped import FINETUNE
 from gpt_mesh.console import note
+from gpt_mesh.data import has_preferences
+from gpt_mesh.documents.reading import ReadOptions
 from gpt_mesh.errors import InputError
 from gpt_mesh.run_data import RunData
+from gpt_mesh.tokenizer import load_tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Inputs:
     @classmethod
     def fresh(cls, config: Config) -> "Inputs":
         """The inputs of a new run, ignoring whatever `model_path` holds."""
-        config = plugins.with_packing(config)
+        config = plugins.with_packing(_with_objective_of_data(config))
         if not config.run.init_from:
             if config.shipped == FINETUNE:
                 raise InputError(f"{FINETUNE}: has no model of its own. Add init_from=MODEL.")
@@ -57,6 +62,10 @@ class Inputs:
         shaped = settings.with_shape_of(config, source, n_vocab)
         if config.given.get("n_ctx", 0) > (n_ctx := shaped.model.n_ctx):
             note(f"{source.path} has {n_ctx} positions, so n_ctx is that and not {config.model.n_ctx}.")
+        # Fresh adapters add nothing, so with them the reference needs no file.
+        is_fresh = shaped.tuning.lora_rank and not source.config.tuning.lora_rank
+        if shaped.model.declaration.companion == "reference" and not is_fresh:
+            shaped = shaped.with_defaults(reference=origins.absolute(source.path))
         return cls._fitted(shaped, source, fits_context="n_ctx" not in config.given)
 
     @classmethod
@@ -99,6 +108,48 @@ class Inputs:
         """How far the run had come when it was opened."""
         return self.source.progress if self.source and self.resumes else Progress()
 
+    @functools.cached_property
+    def companion(self) -> Source | None:
+        """The stored model that the objective's `reference` or `teacher` names. It is opened only when needed."""
+        config = self.config
+        if not (key := config.model.declaration.companion) or (config.borrows_reference and not config[key]):
+            return None
+        if not config[key]:
+            raise InputError(f"{key}: the objective {config.objective} needs it. Add {key}=MODEL.")
+        try:
+            source = lookup.open_model(os.path.expanduser(config[key]), fallback=config)
+        except InputError as error:
+            raise InputError(f"{key}: {error} Say where that model is with {key}=MODEL.") from None
+        source.config.model.require_causal(key, "Name another.")
+        plugins.require(source.config.model, "branches", source.plugins)
+        if (
+            not source.config.model.rotary_emb
+            and (most := source.config.model.positions) < config.model.n_ctx
+        ):
+            raise InputError(f"{key}: {source.path} has {most} positions. Set n_ctx to that or less.")
+        return source
+
+    def planned(self) -> Config:
+        """The config, with the shape of its companion. A run's own start has the run's shape."""
+        config, source = self.config, self.companion
+        is_own = not (source and config.given.get(config.model.declaration.companion or ""))
+        return config if is_own or not source else config.with_companion(source.config.model)
+
+    def check_companion(self) -> None:
+        """It must have the model's tokens."""
+        key, source = self.config.model.declaration.companion, self.companion
+        if not (key and source and self.config.given.get(key)):
+            return
+        ours = self.data.tokenizer
+        if difference := conflict(ours, load_tokenizer(source.tokenizer or "gpt2")):
+            raise InputError(
+                f"{key}: {source.path} has other tokens than {ours.name}: its {difference}. Name another."
+            )
+        if source.config.model.vocab_size < min(ours.n_vocab, self.config.model.vocab_size):
+            raise InputError(
+                f"{key}: {source.path} has only {source.config.model.vocab_size:,} tokens. Name another."
+            )
+
     def saved_step(self) -> int:
         """Where the run's folder stands now."""
         newest = lookup.newest_in(self.config.model_path, self.config)
@@ -118,3 +169,12 @@ class Inputs:
     def require_plugins(self, key: str) -> None:
         """Raises unless the code that this key names is registered."""
         plugins.require(self.config.model, key, self.source.plugins if self.source else {})
+
+
+def _with_objective_of_data(config: Config) -> Config:
+    """Records with a chosen and a rejected reply are preferences, unless a key says otherwise."""
+    if config.model.is_left_to_data and config.data.datasets:
+        with contextlib.suppress(InputError):  # It shows when the data is opened.
+            if has_preferences(config.data.datasets, ReadOptions.of(config.data)):
+                return config.with_defaults(objective="preference")
+    return config

@@ -25,6 +25,7 @@ from gpt_mesh.mesh.shim import tf
 from gpt_mesh.model.adapters import PARTS
 from gpt_mesh.placement import PlacedModel, Storage
 from gpt_mesh.placement.boundaries import Boundaries
+from gpt_mesh.placement.companion import PREFIX, Companion
 from gpt_mesh.planning.machine import Machine
 from gpt_mesh.planning.plan import choose_layout, refit_note
 from gpt_mesh.planning.precision import with_safe_precision
@@ -52,9 +53,24 @@ class Model:
 
     @functools.cached_property
     def scorer(self) -> Scorer:
-        return Scorer(
-            self.placed, self.config.mesh.tokens_per_mb_per_replica or 4096, boundaries_of(self.inputs)
-        )
+        tokens = self.config.mesh.tokens_per_mb_per_replica or 4096
+        return Scorer(self.placed, tokens, boundaries_of(self.inputs), lambda: self.companion)
+
+    @functools.cached_property
+    def companion(self) -> tuple[Companion, State] | None:
+        """The objective's reference or teacher, with the variables that are its own."""
+        placed, source = self.placed, self.inputs.companion
+        if not (companion := Companion.of(self.inputs.planned(), placed.storage, placed.dtype.name)):
+            return None
+        if not (source and (parameters := companion.parameters())):
+            return companion, {}
+        own = PlacedModel(companion.settings, placed.mesh, companion.storage, placed.dtype.name, parameters)
+        stored = adapters.for_tuning(source, companion.storage.tuning)
+        # What the start lacked, such as new adapters, was drawn as it is drawn here.
+        if fresh := [name for name, parameter in parameters.items() if not stored.has(parameter.names[0])]:
+            own.initialize(self.config.run.seed, fresh)
+        restore(own, {name: x for name, x in own.weights.items() if name not in fresh}, source, None)
+        return companion, {PREFIX + name: variable for name, variable in own.weights.items()}
 
     @functools.cached_property
     def continuations(self) -> Continuations:

@@ -1,4 +1,4 @@
-"""A user's own objectives and branches, by name. Only a command line or a program names code, never a stored file."""
+"""A user's own objectives, rewards and branches. Only a command line or a program names code, never a stored file."""
 
 import contextlib
 import os
@@ -12,15 +12,16 @@ from typing import Any, TypeVar
 from gpt_mesh.config import Config, ModelSettings
 from gpt_mesh.config.declare import list_of, one_of
 from gpt_mesh.config.model import BRANCHES
-from gpt_mesh.config.objective import OBJECTIVES, Declaration
+from gpt_mesh.config.objective import OBJECTIVES, PROMPTS, Declaration
+from gpt_mesh.config.post_training import REWARDS
 from gpt_mesh.errors import InputError, suggest
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_BUILT_IN = {"objective": OBJECTIVES, "branches": (*BRANCHES, "macaron")}
+_BUILT_IN = {"objective": OBJECTIVES, "reward": REWARDS, "branches": (*BRANCHES, "macaron")}
 # The names that a run's own columns and metrics have.
 _TAKEN = re.compile(
-    r"ids|targets|(given_|row_)?weights|firsts|starts|origins|positions|sequence_ids|rng_key|scalars"
+    r"ids|targets|(given_|row_)?weights|firsts|shared|starts|origins|prefixes|positions|sequence_ids|rng_key|scalars"
     r"|step|loss|grad_norm|lr|tokens.*|data_wait_seconds|mfu|eval_.*|task|protocol|perplexity|bits_per_byte|sources"
 )
 
@@ -52,11 +53,16 @@ def register_objective(
 ) -> Callable[[F], F]:
     """Decorates `function(logprobs, batch)`, which `objective=NAME` then trains by. See docs/python.md."""
     given = {"token_columns": token_columns, "row_columns": row_columns, "metrics": metrics}
-    names = {key: list_of(str)(key, value) for key, value in given.items()}
+    names: dict[str, Any] = {key: list_of(str)(key, value) for key, value in given.items()}
     for taken in filter(_TAKEN.fullmatch, sum(names.values(), ())):
         raise InputError(f'register_objective: a run uses the name "{taken}" itself. Choose another.')
     normalizer = one_of("normalizer", normalizer, ("tokens", "rows"))
     return _registering("objective", name, Declaration(normalizer=normalizer, **names))
+
+
+def register_reward(name: str) -> Callable[[F], F]:
+    """Decorates `function(prompts, completions, **columns)`, which `reward` can then name. See docs/rewards.md."""
+    return _registering("reward", name, Declaration())
 
 
 def register_branch(name: str) -> Callable[[F], F]:
@@ -91,7 +97,7 @@ def load(paths: Sequence[str]) -> None:
             runpy.run_path(path, run_name="gpt_mesh_plugin")
         if not (own := {key: one for key, one in _registered.items() if one is not before.get(key)}):
             raise InputError(
-                f"{path}: registers nothing. Use gpt_mesh.register_objective or register_branch."
+                f"{path}: registers nothing. Use gpt_mesh.register_objective, register_reward or register_branch."
             )
         for key in own.keys() & found.keys():
             raise own[key].fault(f"is registered by {found[key].file} too. Rename one")
@@ -115,13 +121,14 @@ def find(key: str, name: str, recorded: Mapping[str, str] | None = None) -> Plug
 
 def needed_by(model: ModelSettings) -> list[tuple[str, str]]:
     named = [("objective", model.objective_name), *(("branches", name) for name in model.branches or ())]
+    named += [("reward", name) for name, _ in model.rewards if model.declaration.records == PROMPTS]
     return [(key, name) for key, name in named if name not in _BUILT_IN[key]]
 
 
 def require(model: ModelSettings, key: str, recorded: Mapping[str, str]) -> None:
     for kind, name in needed_by(model):
-        if kind == key:
-            find(key, name, recorded)
+        if kind == key or (kind, key) == ("reward", "objective"):
+            find(kind, name, recorded)
 
 
 def files_of(model: ModelSettings) -> dict[str, str]:
@@ -131,7 +138,7 @@ def files_of(model: ModelSettings) -> dict[str, str]:
 
 def declaration_of(model: ModelSettings) -> Declaration:
     plugin = _registered.get(("objective", model.objective_name))
-    return plugin.declared if plugin else Declaration()
+    return plugin.declared if plugin else model.declaration
 
 
 def with_packing(config: Config) -> Config:

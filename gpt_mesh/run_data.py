@@ -1,6 +1,7 @@
 """The corpus and the tokenizer that a config and its stored model name. Each is opened when it is first needed."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Iterator
@@ -80,8 +81,8 @@ class RunData:
         with without_notes():  # They come when the corpus is opened.
             for key in DATA:
                 for name in (name for name, weight in parse_entries(key, self._config[key]) if weight != 0):
-                    if (lengths := example_lengths(name, tokenizer, ReadOptions.of(data))) is not None:
-                        longest.append(int(lengths.max()))
+                    if (lengths := example_lengths(name, tokenizer, self._reading)) is not None:
+                        longest.append(int(lengths.max()) + self._config.model.declaration.reply_tokens)
                     elif key == "datasets":
                         texts.append(name)
             tokens = self._open(texts, data.eval_datasets, n_ctx=1).train_tokens if texts else None
@@ -94,6 +95,11 @@ class RunData:
             yield
         except InputError as error:
             self.error = error
+
+    @property
+    def _reading(self) -> ReadOptions:
+        options = ReadOptions.of(self._config.data)
+        return dataclasses.replace(options, records=self._config.model.declaration.records)
 
     @property
     def _tokenizer_spec(self) -> str:
@@ -150,7 +156,7 @@ class RunData:
             shuffle=data.shuffle,
             packed=data.pack_examples is not False,
             adapt=self._adapted,
-            reading=ReadOptions.of(data),
+            reading=self._reading,
             resumed=resumed,
             rules=upgrade.rules_of(resumed),
         )

@@ -153,12 +153,9 @@ def relative_error(actual, expected):
     return np.linalg.norm(np.float64(actual) - expected) / np.linalg.norm(np.float64(expected))
 
 
-def assert_same_run(actual, expected, tolerance=1e-4):
+def assert_same_run(actual, expected, tolerance=1e-4, keys=("loss", "grad_norm")):
     """Returns the relative errors."""
-    errors = {
-        key: np.abs(metrics_of(actual, key) / metrics_of(expected, key) - 1).max()
-        for key in ("loss", "grad_norm")
-    }
+    errors = {key: np.abs(metrics_of(actual, key) / metrics_of(expected, key) - 1).max() for key in keys}
     # The key bias has no true gradient, so Adam turns its rounding errors into whole steps.
     weights = [
         {name: x for name, x in weights_of(run).items() if "key/bias" not in name}

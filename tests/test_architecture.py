@@ -8,9 +8,9 @@ from support import ROOT
 
 # Each may import only from those before it.
 ORDER = """
-    errors hook host files console hub config plugins documents tokenizer data mesh ops model objectives optim placement
-    step checkpoint run_data inputs sampling evaluation export planning loaded evaluating exporting training checking
-    estimator harness serving cli
+    errors hook host files console hub config plugins documents tokenizer data rewards mesh ops model objectives optim
+    placement step checkpoint run_data inputs sampling evaluation export planning loaded rollouts evaluating exporting
+    training checking estimator harness serving cli
 """.split()  # noqa: SIM905
 
 

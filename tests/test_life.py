@@ -38,7 +38,7 @@ from hypothesis.stateful import (
 )
 from support import register_plugins
 
-from gpt_mesh import Config, Estimator, Hook, InputError
+from gpt_mesh import Config, Estimator, Hook, InputError, register_reward
 
 COMMON = {
     "n_ctx": 32,
@@ -63,12 +63,18 @@ OBJECTIVES = {
     "plug-in": {"objective": "focal"},
     "entmax": {"entmax_loss": True},
     "masked": {"mlm_training": True, "mlm_mask_id": 1},
+    "preference": {},
+    "reward": {"reward": "sum", "rollouts": 2, "rollout_tokens": 4, "kl_weight": 0.1},
+    "distill": {"teacher": "teacher"},
 }
 DATA = {
     "text": {"datasets": "text.txt"},
     "pairs": {"datasets": "pairs.jsonl"},
     "chats": {"datasets": "chats.jsonl", "chat_template": "chat.jinja"},
+    "preferences": {"datasets": "preferences.jsonl"},
 }
+# The data that an objective takes, where that is not text, pairs and chats.
+TAKES = {"masked": ["text"], "preference": ["preferences"], "reward": ["pairs", "chats"]}
 TUNINGS = {"lora": {"lora_rank": 2}, "freeze": {"freeze": "*embedding,layer_0/mlp"}, "all": {}}
 PRECISIONS = {name: {"precision": name} for name in ("float32", "bfloat16", "float16")}
 MESHES = {
@@ -88,6 +94,9 @@ FIXED = {"rank": {"lora_rank": 3}, "context": {"n_ctx": 16}, "optimizer": {"opt_
 LINES = {
     "text.txt": lambda n: f"{n} <a> and {n} make {2 * n} <b>.",
     "pairs.jsonl": lambda n: json.dumps({"prompt": f"{n}+{n}<a>", "completion": f"{2 * n}<b>"}),
+    "preferences.jsonl": lambda n: json.dumps(
+        {"prompt": f"{n}+{n}<a>", "chosen": f"{2 * n}", "rejected": "<b>"}
+    ),
     "chats.jsonl": lambda n: json.dumps(
         {"messages": [{"role": "user", "content": f"{n}+{n}"}, {"role": "assistant", "content": f"{2 * n}"}]}
     ),
@@ -141,6 +150,7 @@ def write_inputs():
     for parameter in model.parameters():  # Any precision holds these exactly.
         parameter.data = (parameter + 0.2 * torch.randn_like(parameter)).bfloat16().half().float()
     model.save_pretrained("base")
+    Estimator(Config(SHAPE | {"n_ctx": 32, "n_embd": 16, "tokenizer": "more"})).export("teacher")
 
 
 def logits_elsewhere(folder, base=None):
@@ -228,7 +238,7 @@ class Life(RuleBasedStateMachine):
 
     @initialize(
         start=one_of(STARTS),
-        task=st.sampled_from([(x, y) for x in OBJECTIVES for y in DATA if x != "masked" or y == "text"]),
+        task=st.sampled_from([(x, y) for x in OBJECTIVES for y in TAKES.get(x, list(DATA)[:3])]),
         tuning=one_of(TUNINGS, ["lora"]),
         precision=one_of(PRECISIONS),
         mesh=one_of(MESHES),
@@ -245,6 +255,8 @@ class Life(RuleBasedStateMachine):
             TUNINGS[tuning],
             PRECISIONS[precision],
         )
+        if "init_from" not in rows[1] and task[0] in ("preference", "reward"):
+            rows += ({"reference": "base"},)
         self.config = "finetune" if start == "finetune" else "config.json"
         self.keys = {
             key: value for row in (*rows, MESHES[mesh], DEVICES[device]) for key, value in row.items()
@@ -381,6 +393,7 @@ class Life(RuleBasedStateMachine):
 @pytest.fixture(autouse=True)
 def inputs(tmp_path_factory, monkeypatch):
     register_plugins()
+    register_reward("sum")(lambda completion_ids: list(map(sum, completion_ids)))
 
     def asked(*arguments, **_):
         pytest.fail(f"The hub was asked for {arguments}.")
@@ -419,6 +432,16 @@ LOSSES = {
     "other rotary positions": [("begin", "stretched"), ("export", "peft", "a")],
     "another run's adapters": [PRETRAINED, ("go_on_in_a_new_run",), ("export", "peft", "a")],
     "GGUF over an export": [PRETRAINED, ("export", "gguf", "a"), ("export", "hf", "a")],
+    **{
+        name: [
+            ("begin", "pretrained", (name, data)),
+            ("go_on_in_a_new_run",),
+            ("train_on", "rows", 2),
+            ("evaluate", True),
+            ("export", "peft", "a"),
+        ]
+        for name, data in {"preference": "preferences", "reward": "chats", "distill": "text"}.items()
+    },
     "pruning": [PRETRAINED, ("export_while_the_run_goes_on",)],
 }
 

@@ -61,7 +61,10 @@ def shortened(plan: Plan) -> Plan:
         return plan
     micro_batch = min(rows, batching.micro_batch)
     batching = dataclasses.replace(batching, micro_batch=micro_batch, count=rows // micro_batch)
-    config = plan.config.replace(train_batch_size=batching.size * plan.layout.parts("batch"))
+    replies = plan.config.model.declaration.replies
+    config = plan.config.replace(
+        train_batch_size=max(1, batching.size * plan.layout.parts("batch") // replies)
+    )
     return Plan.of(config, plan.hardware, plan.layout, batching)
 
 

@@ -50,4 +50,6 @@ class Trial(Observer):
             name: np.ones((len(rows), *shape), np.float32)
             for name, shape in self._declared.shapes(model.n_ctx).items()
         }
+        if self._declared.has_groups:
+            ones |= {"firsts": ones["weights"] == 0, "shared": np.zeros(ones["weights"].shape, np.int32)}
         return ones | {"ids": np.array(ids, np.int32)}

@@ -9,6 +9,7 @@ from gpt_mesh import files, hub
 from gpt_mesh.checkpoint import native, peft
 from gpt_mesh.checkpoint.source import Source
 from gpt_mesh.config import Config
+from gpt_mesh.config.post_training import MODELS
 from gpt_mesh.config.run import DATA
 from gpt_mesh.errors import InputError
 
@@ -79,8 +80,8 @@ def _named_by(path: str) -> list[str]:
 
 
 def data_of(source: Source) -> dict[str, Any]:
-    """The data that a stored model names, with paths that lead there from this working folder."""
-    values = {key: source.settings[key] for key in DATA if key in source.settings}
+    """The data and the other models that a stored model names, with paths that lead there from this working folder."""
+    values = {key: source.settings[key] for key in (*DATA, *MODELS) if key in source.settings}
     if isinstance(source, native.Checkpoint):
         return {key: _found_from(_homes(source), value) for key, value in values.items()}
     return values

@@ -40,8 +40,8 @@ def _tokenizer_of(config: Config, source: Source) -> tuple[str | None, range]:
     if "tokenizer" not in config.chosen or not spec or spec == source.tokenizer:
         return source.tokenizer, range(0)
     tokenizer, own = load_tokenizer(spec), _own_tokenizer(source)
-    if own and (conflict := _conflict(own, tokenizer)):
-        problem = f"tokenizer: {spec} does not extend that of {source.path}: {conflict}."
+    if own and (difference := conflict(own, tokenizer)):
+        problem = f"tokenizer: {spec} does not extend that of {source.path}: {difference}."
         if "tokenizer" in config.typed:
             raise InputError(f"{problem} Add tokens to the model's own tokenizer, or drop the key.")
         note(f"{problem} Using the model's.")
@@ -59,7 +59,7 @@ def _own_tokenizer(source: Source) -> Tokenizer | None:
         return None
 
 
-def _conflict(own: Tokenizer, other: Tokenizer) -> str | None:
+def conflict(own: Tokenizer, other: Tokenizer) -> str | None:
     """The first id to which the two give different meanings."""
     for id_ in range(own.n_vocab if own.fingerprint != other.fingerprint else 0):
         if (was := own.decode([id_])) and was != (now := other.decode([id_])):
@@ -69,12 +69,12 @@ def _conflict(own: Tokenizer, other: Tokenizer) -> str | None:
 
 @dataclasses.dataclass(kw_only=True)
 class Grown(View):
-    """A stored model with as many rows for tokens as it is asked for. Each new one is the mean of the old."""
+    """A stored model with more or fewer rows for tokens, as it is asked. Each new one is the mean of the old."""
 
     _means: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def read(self, name: str, shape: tuple[int, ...], region: tuple[slice, ...]) -> Any:
-        if name not in _BY_TOKEN or shape[0] <= (rows := self.config.model.vocab_size):
+        if name not in _BY_TOKEN or shape[0] == (rows := self.config.model.vocab_size):
             return self.source.read(name, shape, region)
         (span, *rest), shape = region, (rows, *shape[1:])
         value = np.empty([x.stop - x.start for x in region], np.float32)

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 _TEXT_KEYS: tuple[str, ...] = (
     "model_path",
     "init_from",
+    "reference",
+    "teacher",
     "datasets",
     "eval_datasets",
     "tpu",
@@ -64,7 +66,7 @@ def add_tpu(parser: argparse.ArgumentParser) -> None:
 
 
 def add_plugin(parser: argparse.ArgumentParser) -> None:
-    summary = "run a Python file that registers objectives or branches; may be repeated"
+    summary = "run a Python file that registers objectives, rewards or branches; may be repeated"
     parser.add_argument("--plugin", metavar="FILE.py", action="append", default=[], help=summary)
 
 

@@ -3,6 +3,7 @@
 import argparse
 
 from gpt_mesh.cli import arguments
+from gpt_mesh.config.run import BENCHMARKS
 from gpt_mesh.evaluation.request import TASKS, Request
 
 
@@ -32,11 +33,12 @@ def run(args: argparse.Namespace) -> None:
     inputs = arguments.open_model(args)
     request = Request.of(inputs.config, **asked)
     # Before TensorFlow is imported, so that a mistake shows at once.
-    if request.task != "loss":
+    if request.task in BENCHMARKS:
         read_items(request.task, request.data)
-    elif request.data is None:
+    elif request.data is None and request.task == "loss":
         inputs.require_plugins("objective")
         inputs.data.held_out(None)
-    else:
+    elif request.data is not None:
         is_text(request.data)  # It raises if there is no such data.
-    arguments.print_result(arguments.estimator_of(inputs).evaluate(**asked), args.json)
+    result = arguments.estimator_of(inputs).evaluate(**asked)
+    arguments.print_result(result if args.json else result | {"rollouts": None}, args.json)

@@ -1,12 +1,14 @@
 """`gpt-mesh inspect`."""
 
 import argparse
+import dataclasses
 import json
 import math
 import sys
 from typing import TYPE_CHECKING, Any
 
 from gpt_mesh.cli import arguments
+from gpt_mesh.config.objective import PREFERENCES
 from gpt_mesh.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -15,6 +17,10 @@ if TYPE_CHECKING:
 
 _TOKENIZER_KEYS = ("tokenizer", "init_from", "chat_template", "parse_special_tokens")
 _KEYS = (*_TOKENIZER_KEYS, "columns", "encoding")
+_TITLES = {
+    "example": "The first example, with what counts in the loss in [[ ]]:",
+    "rejected": "That reply was chosen over this one:",
+}
 
 
 def add(parser: argparse.ArgumentParser) -> None:
@@ -96,7 +102,7 @@ def _best_of(last: "Checkpoint") -> "Checkpoint | None":
 
 def _show_data(path: str, as_json: bool, ids: bool, overrides: dict[str, Any]) -> None:
     from gpt_mesh.config import Config
-    from gpt_mesh.data import describe_data, iter_ids
+    from gpt_mesh.data import describe_data, has_preferences, iter_ids
     from gpt_mesh.documents.reading import ReadOptions
 
     for key in overrides:
@@ -104,6 +110,8 @@ def _show_data(path: str, as_json: bool, ids: bool, overrides: dict[str, Any]) -
             raise InputError(f"{key}: changes nothing that `inspect` shows. {suggest(key, _KEYS)}")
     tokenizer = _tokenizer({key: value for key, value in overrides.items() if key in _TOKENIZER_KEYS})
     reading = ReadOptions.of(Config({}).replace(**overrides).data)
+    if has_preferences(path, reading):
+        reading = dataclasses.replace(reading, records=PREFERENCES)
     description = describe_data(path, tokenizer, reading)
     if not ids:
         print(json.dumps(description) if as_json else _table(description))
@@ -119,7 +127,7 @@ def _show_data(path: str, as_json: bool, ids: bool, overrides: dict[str, Any]) -
 
 
 def _table(description: dict) -> str:
-    shown = {key: value for key, value in description.items() if value is not None and key != "example"}
+    shown = {key: value for key, value in description.items() if value is not None and key not in _TITLES}
     width = max(map(len, shown)) + 1
     lines = [
         f"{key:<{width}}{value:,}"
@@ -127,9 +135,11 @@ def _table(description: dict) -> str:
         else f"{key:<{width}}{value}"
         for key, value in shown.items()
     ]
-    if example := description.get("example"):
-        text = "".join(f"[[{part['text']}]]" if part["counted"] else part["text"] for part in example)
-        lines += ["", "The first example, with what counts in the loss in [[ ]]:", text]
+    for key in filter(description.get, _TITLES):
+        text = "".join(
+            f"[[{part['text']}]]" if part["counted"] else part["text"] for part in description[key]
+        )
+        lines += ["", _TITLES[key], text]
     return "\n".join(lines)
 
 

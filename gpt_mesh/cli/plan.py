@@ -59,6 +59,7 @@ def run(args: argparse.Namespace) -> None:
 
     inputs = Inputs.fresh(config)
     inputs.require_plugins("objective")
+    inputs.config.model.refuse_idle(config.given)
     config = preflight.step_config(inputs)
     corpus = _training_data(inputs, config)
     # From here on this process does what a starting run does. Text is tokenized by now, and stays in the cache.

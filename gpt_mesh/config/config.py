@@ -48,6 +48,8 @@ class Config(Mapping[str, Any]):
     typed: frozenset[str]  # The overrides of `load`, as on a command line.
     # Those, the overrides of `replace`, and all keys that came along with `init_from`.
     chosen: frozenset[str]
+    # The shape of the model that `reference` or `teacher` names, once it has been opened for a plan.
+    companion: ModelSettings | None = None
     model: ModelSettings
     tuning: TuningSettings
     optimizer: OptimizerSettings
@@ -127,12 +129,17 @@ class Config(Mapping[str, Any]):
         """Sets those of the keys that are not given."""
         return self.remade(self.given, self.defaults | defaults)
 
+    def with_companion(self, companion: ModelSettings) -> "Config":
+        config = self.replace()
+        vars(config).update(companion=companion)
+        return config
+
     def remade(
         self, given: Mapping[str, Any], defaults: Mapping[str, Any], name: str | None = None
     ) -> "Config":
         """Other values, with the memory of where they came from."""
         config = Config(given, name or self.name, defaults)
-        vars(config).update(shipped=self.shipped)
+        vars(config).update(shipped=self.shipped, companion=self.companion)
         return mark(config, self.typed, self.chosen)
 
     @property
@@ -152,6 +159,17 @@ class Config(Mapping[str, Any]):
         """Sequences in a step, however the batch was given."""
         tokens = self.run.train_batch_tokens
         return tokens // self.model.n_ctx if tokens else self.run.train_batch_size
+
+    @property
+    def borrows_reference(self) -> bool:
+        """Under LoRA, the model that a run starts from differs from it only in the adapters."""
+        is_own = self.model.declaration.companion == "reference" and not self.given.get("reference")
+        return is_own and bool(self.tuning.lora_rank)
+
+    @property
+    def rows(self) -> int:
+        """The most rows in a step."""
+        return self.batch_size * self.model.declaration.replies
 
     @property
     def model_path(self) -> str:
@@ -210,7 +228,7 @@ class Config(Mapping[str, Any]):
                 f"train_batch_tokens: {tokens} is not a multiple of n_ctx {n_ctx}. Use {nearest}."
             )
         eval_rows = "eval_batch_size" in self.given and self.run.eval_batch_size
-        for key, rows in ("train_batch_size", self.batch_size), ("eval_batch_size", eval_rows):
+        for key, rows in ("train_batch_size", self.rows), ("eval_batch_size", eval_rows):
             if rows and rows * n_ctx > limits.BATCH_TOKENS:
                 raise InputError(
                     f"{key}: {rows:,} sequences of n_ctx {n_ctx:,} are over the limit of "

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpt_mesh.config import budget
 from gpt_mesh.config.config import Config
+from gpt_mesh.config.objective import PROMPTS
 from gpt_mesh.config.run import BATCHES, LENGTHS
 
 _CONTEXT_STEP = 64
@@ -22,6 +23,7 @@ _EPOCHS, _TOKENS_TO_REPEAT = 2, 20_000_000  # Larger data is read once.
 _MOST_BATCH_TOKENS = 1 << 17
 _EVALUATIONS = range(2, 11)
 _EVALUATED_TOKENS = 1 << 17
+_LEAST_PROMPTS, _PROMPTS_IN_A_STEP, _PROMPTS_EVALUATED, _ROLLOUTS_AT_ONCE = 1024, 8, 128, 32
 
 
 def with_context(config: Config, longest_example: int | None, text_tokens: int | None) -> Config:
@@ -43,21 +45,28 @@ def for_tuning(config: Config, sequences: int | None, held_out_sequences: int) -
     config = config.with_defaults(lr=_rate(config))
     if not sequences:
         return config
-    n_ctx = config.model.n_ctx
-    epochs = config.run.train_epochs or (_EPOCHS if sequences * n_ctx <= _TOKENS_TO_REPEAT else 1)
+    n_ctx, declared = config.model.n_ctx, config.model.declaration
+    usual = _EPOCHS if sequences * n_ctx <= _TOKENS_TO_REPEAT else 1
+    if declared.records == PROMPTS:  # Each pass over a prompt draws new replies.
+        usual = max(1, math.ceil(_LEAST_PROMPTS / sequences))
+        config = config.with_defaults(
+            train_batch_size=_PROMPTS_IN_A_STEP, predict_batch_size=_ROLLOUTS_AT_ONCE
+        )
+        config = config.with_defaults(eval_steps=_PROMPTS_EVALUATED // config.run.eval_batch_size or 1)
+    epochs = config.run.train_epochs or usual
     in_all = config.run.train_tokens / n_ctx if config.run.train_tokens else epochs * sequences
     # Twice the root of all tokens, so that more data brings both larger and more steps.
     rows = min(2 * math.sqrt(in_all * n_ctx), _MOST_BATCH_TOKENS) / n_ctx
     rows = max(1, min(rows, in_all / _FEWEST_STEPS))
-    config = config.with_defaults(train_batch_size=2 ** round(math.log2(rows)))
+    config = _with_missing(config, train_batch_size=2 ** round(math.log2(rows)))
     config = config.with_defaults(train_steps=math.ceil(epochs * sequences / config.batch_size))
     if not config.shipped:
         return config
     steps, eval_rows = _steps(config, sequences), config.run.eval_batch_size
-    config = config.with_defaults(eval_steps=max(1, _EVALUATED_TOKENS // (eval_rows * n_ctx)))
+    config = _with_missing(config, eval_steps=max(1, _EVALUATED_TOKENS // (eval_rows * n_ctx)))
     # Scoring a sequence costs a third of training on it, so this many evaluations add a tenth to the run.
     evaluated = min(held_out_sequences, config.run.eval_steps * eval_rows)
-    affordable = int(0.3 * steps * config.batch_size / max(1, evaluated))
+    affordable = int(0.3 * steps * config.rows / max(1, evaluated))
     interval = math.ceil(steps / min(max(affordable, _EVALUATIONS[0]), _EVALUATIONS[-1]))
     return config.with_defaults(
         warmup_steps=min(config.optimizer.warmup_steps, steps // 10),
@@ -80,10 +89,15 @@ def for_pretraining(config: Config, sequences: int | None) -> Config:
     return config
 
 
+def _with_missing(config: Config, **values: Any) -> Config:
+    return config.with_defaults(**values | config.defaults)
+
+
 def _rate(config: Config) -> float:
-    if config.tuning.lora_rank:
-        return _RATE_OF_ADAPTERS
-    return float(f"{min(_RATE_TIMES_WIDTH / config.model.n_embd, _MOST_RATE):.0e}")
+    whole = min(_RATE_TIMES_WIDTH / config.model.n_embd, _MOST_RATE)
+    return float(
+        f"{(_RATE_OF_ADAPTERS if config.tuning.lora_rank else whole) * config.model.declaration.rate:.0e}"
+    )
 
 
 def _batch(config: Config, rows: int) -> dict[str, Any]:

@@ -5,13 +5,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpt_mesh.config.declare import list_of, setting
+from gpt_mesh.config.post_training import PostTrainingSettings
 from gpt_mesh.errors import InputError
 
 # These give stored weights their meaning, but a new run may teach old weights another.
 MASKED_MODEL = ("mlm_training", "mlm_mask_id", "mlm_cls_token_id")
-OBJECTIVES = ("next_token", "masked", "entmax")
+OBJECTIVES = ("next_token", "masked", "entmax", "preference", "reward", "distill")
 # The keys by which gpt-neo chose one. They stay in a config beside `objective`, since both may be true at once.
 FLAGS = {"mlm_training": "masked", "entmax_loss": "entmax"}
+# What a record of the data can be. Of the last two, each is a prompt that several replies share.
+EXAMPLES, PREFERENCES, PROMPTS = "examples", "pairs", "prompts"
+_OWN_KEYS = {
+    "preference": ("preference_loss", "preference_beta"),
+    "reward": ("reward", "rollouts", "rollout_tokens", "rollout_temperature", "kl_weight"),
+    "distill": ("teacher", "distill_beta", "distill_temperature"),
+}
+_DROPOUTS = ("embed_dropout", "attn_dropout", "res_dropout")
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,18 @@ class Declaration:
     row_columns: tuple[str, ...] = ()  # float32 [rows].
     normalizer: str = "tokens"  # What counts alike in the mean: "tokens", by their weights, or "rows".
     metrics: tuple[str, ...] = ()
+    maxima: tuple[str, ...] = ()  # Those of the metrics that are a batch's largest value, and not its mean.
+    headline: str | None = None  # The held-out figure that a run ends with, if the loss says little.
+    records: str = EXAMPLES
+    replies: int = 1  # The rows that one record may need.
+    reply_tokens: int = 0  # The room that a record needs beyond its own tokens.
+    companion: str | None = None  # The key that names a frozen model, which runs beside the one that trains.
+    rate: float = 1.0  # Its learning rate, against that of supervised tuning.
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether a step's records are packed into as few rows as they need, where replies share their prompt."""
+        return self.records != EXAMPLES
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -33,18 +54,20 @@ class Declaration:
         return {"ids": (n_ctx + 1,), **per_token, **dict.fromkeys(self.row_columns, ())}
 
     def refuse_columns(self, what: str) -> None:
-        for name in self.columns:
+        for name in () if self.has_groups else self.columns:
             raise InputError(
                 f'{what}: cannot give the objective its column "{name}". Use rows from an input_fn.'
             )
 
 
 @dataclass(frozen=True)
-class ObjectiveSettings:
+class ObjectiveSettings(PostTrainingSettings):
     """A part of `ModelSettings`."""
 
     objective: str | None = setting(
-        None, "`next_token` (when absent), `masked`, `entmax`, or the name of a plug-in's objective."
+        None,
+        "`next_token`, `masked`, `entmax`, `preference`, `reward`, `distill`, or a plug-in's; when absent, it "
+        "follows from the data and the other keys.",
     )
     mlm_training: bool = setting(False, "gpt-neo's spelling of `objective=masked`.", structural=True)
     mlm_mask_id: int | None = setting(
@@ -71,9 +94,55 @@ class ObjectiveSettings:
 
     @property
     def objective_name(self) -> str:
+        implied = FLAGS | {"reward": "reward", "teacher": "distill"}
         return self.objective or next(
-            (name for flag, name in FLAGS.items() if getattr(self, flag)), "next_token"
+            (name for key, name in implied.items() if getattr(self, key)), "next_token"
         )
+
+    @property
+    def is_left_to_data(self) -> bool:
+        return self.objective is None and self.objective_name == "next_token"
+
+    @property
+    def declaration(self) -> Declaration:
+        """That of a built-in objective. It is here, and not in `objectives/`, since data is read before TensorFlow."""
+        if self.objective_name == "preference":
+            return Declaration(
+                token_columns=("pair", "factor"),
+                metrics=("reward_accuracy", "reward_margin"),
+                headline="reward_accuracy",
+                records=PREFERENCES,
+                companion=None if self.preference_loss == "simpo" else "reference",
+                rate=0.1,
+            )
+        if self.objective_name == "reward":
+            return Declaration(
+                token_columns=("advantage", "drawn"),
+                metrics=("sampler_gap", *["kl"] * bool(self.kl_weight)),
+                maxima=("sampler_gap",),
+                headline="reward",
+                records=PROMPTS,
+                replies=self.rollouts,
+                reply_tokens=self.rollout_tokens - 1,
+                companion="reference" if self.kl_weight else None,
+                rate=0.2,
+            )
+        if self.objective_name == "distill":
+            return Declaration(metrics=("cross_entropy",), companion="teacher")
+        return Declaration()
+
+    def refuse_idle(self, given: Mapping[str, Any]) -> None:
+        """For training. A stored run may be evaluated by another objective than its own."""
+        name, declared = self.objective_name, self.declaration
+        idle = [key for owner, keys in _OWN_KEYS.items() if owner != name for key in keys]
+        idle += ["reference"] * (declared.companion != "reference") + [*_DROPOUTS] * declared.has_groups
+        for key in filter(given.get, idle):
+            how = {
+                "preference": f" with preference_loss={self.preference_loss}",
+                "reward": " without kl_weight",
+            }
+            detail = how.get(name, "") * (key == "reference")
+            raise InputError(f"{key}: has no effect on the objective {name}{detail}. Drop one of them.")
 
     @property
     def is_causal(self) -> bool:

@@ -97,7 +97,12 @@ class RunSettings:
     early_stopping: int | None = setting(
         None, "Stop after this many evaluations in a row without a lower held-out loss.", least=1
     )
-    train_batch_size: int = setting(8, "Sequences in a step, over all devices.", least=1, below=2**31)
+    train_batch_size: int = setting(
+        8,
+        "Sequences in a step, over all devices; with preferences pairs, and with rewards prompts.",
+        least=1,
+        below=2**31,
+    )
     train_batch_tokens: int | None = setting(
         None, "The batch in tokens, instead of `train_batch_size`.", least=1, most=limits.BATCH_TOKENS
     )

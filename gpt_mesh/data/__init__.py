@@ -3,4 +3,4 @@
 from gpt_mesh.data.batches import Batch, input_fn_batches
 from gpt_mesh.data.corpus import Corpus
 from gpt_mesh.data.inspection import describe_data, iter_ids
-from gpt_mesh.data.opening import example_lengths, open_corpus
+from gpt_mesh.data.opening import example_lengths, has_preferences, open_corpus

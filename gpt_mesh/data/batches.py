@@ -3,6 +3,7 @@
     ids       int32 [rows, n_ctx + 1]
     weights   float32 [rows, n_ctx]: how much each id but the first counts as a target
     firsts    bool [rows, n_ctx]: where an example begins. Plain text does not have it
+    shared    int32 [rows, n_ctx]: only where examples share a prompt; see `groups.py`
 
 An objective may declare more, which an `input_fn` then gives.
 """

@@ -1,13 +1,15 @@
 """A run's data: its mixture of datasets, its held-out part, and the batch at any position."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpt_mesh.config.objective import EXAMPLES
 from gpt_mesh.data import mixture
 from gpt_mesh.data.batches import Batch, Batches, blank, rows_of
 from gpt_mesh.data.cache import digest
@@ -15,8 +17,9 @@ from gpt_mesh.data.fingerprint import Fingerprint
 from gpt_mesh.data.formats.examples import CONVERSATIONS, ExampleFile
 from gpt_mesh.data.formats.token_file import TokenFile
 from gpt_mesh.data.held_out import HeldOut
-from gpt_mesh.data.order import Order, StripedOrder, count_sequences, is_worth_striping
+from gpt_mesh.data.order import Order, StripedOrder, count_sequences, is_worth_striping, permutation
 from gpt_mesh.data.packing import ExampleStream
+from gpt_mesh.data.records import Prompted, Ranked, RecordStream
 from gpt_mesh.data.rules import Rules
 from gpt_mesh.data.sources.dataset import Dataset, LazyTokenizer
 from gpt_mesh.data.sources.token_datasets import one_tokenizer
@@ -25,6 +28,7 @@ from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import Tokenizer
 
 _GROUP_TOKENS = 1 << 17
+_permutation = functools.lru_cache(16)(permutation)
 
 
 class Weighted(NamedTuple):
@@ -57,7 +61,9 @@ class Corpus:
         packed: bool,
         stored: Fingerprint | None,
         rules: Rules,
+        kind: str = EXAMPLES,
     ) -> None:
+        self._kind = kind
         self._tokenizer, self._n_ctx, self._seed, self._rules = tokenizer, n_ctx, seed, rules
         by_content = rules.splits_by_content
         train, evaluation = ([entry.dataset for entry in part] for part in (entries, eval_entries))
@@ -65,7 +71,12 @@ class Corpus:
         names = ", ".join(dataset.name for dataset in (train or evaluation)[:3])
         names += f" and {len(train) - 3} more" if len(train) > 3 else ""
         shares, train_files = _shares(entries), [file for dataset in train for file in dataset.train]
-        if train and not shares and not any(isinstance(file, ExampleFile) for file in train_files):
+        if (
+            train
+            and kind == EXAMPLES
+            and not shares
+            and not any(isinstance(file, ExampleFile) for file in train_files)
+        ):
             self._streams = [Stream(names, train_files)]
         else:
             self._streams = [self._stream(dataset.name, dataset.train, packed) for dataset in train]
@@ -141,6 +152,23 @@ class Corpus:
 
         return prefetched()
 
+    def records(self, position: int, count: int, *, n_vocab: int) -> list[Ranked | Prompted]:
+        """Like one batch, for records that are not rows."""
+        found: list[Any] = [None] * count
+        places = mixture.interleave(self._shares, position + np.arange(count))
+        for number, (stream, (indices, turns)) in enumerate(zip(self._streams, places, strict=True)):
+            assert isinstance(stream, RecordStream)
+            for index, (epoch, turn) in zip(
+                indices, (divmod(int(x), stream.count) for x in turns), strict=True
+            ):
+                which = (
+                    turn
+                    if self._seed is None
+                    else _permutation(stream.count, self._seed, number, epoch)[turn]
+                )
+                found[index] = stream.record(which, n_vocab)
+        return found
+
     def held_out(self, batch_size: int, *, n_vocab: int) -> Batches:
         """All held-out data once, one source after another."""
         return self._held_out.batches(batch_size, n_vocab)
@@ -180,5 +208,13 @@ class Corpus:
 
     def _stream(self, name: str, token_files: list[TokenFile], packed: bool = False) -> Stream:
         if not (token_files and isinstance(file := token_files[0], ExampleFile)):
+            if token_files and self._kind != EXAMPLES:
+                raise InputError(
+                    f"{name}: is plain text, and this objective needs records of {self._kind}. Give those."
+                )
             return Stream(name, token_files)
+        if self._kind != EXAMPLES:
+            if not (stream := RecordStream(file, self._n_ctx, self._kind)).count:
+                raise InputError(f"{name}: none of its {self._kind} fits n_ctx = {self._n_ctx}. Raise that.")
+            return stream
         return self._rules.stream(file, self._n_ctx, packed, self._tokenizer.eos_id)

@@ -1,9 +1,11 @@
 """Held-out data as batches, and each source's part in the held-out loss."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpt_mesh.data.batches import Batches, blank, put, rows_of
 from gpt_mesh.data.order import BLOCK_TOKENS
+from gpt_mesh.data.records import Prompted, Ranked, RecordStream
 from gpt_mesh.data.stream import Stream
 
 
@@ -28,6 +30,11 @@ class HeldOut(NamedTuple):
                 put(block := blank(len(part["ids"]), self.n_ctx, "firsts" in part), slice(None), part)
                 for start in range(0, len(block["ids"]), batch_size):
                     yield rows_of(block, slice(start, start + batch_size))
+
+    def records(self, n_vocab: int) -> Iterator[Ranked | Prompted]:
+        for stream in self.streams:
+            assert isinstance(stream, RecordStream)
+            yield from (stream.record(index, n_vocab) for index in range(stream.count))
 
     def _count(self, stream: Stream) -> int:
         return -(-(stream.tokens - 1) // self.n_ctx)

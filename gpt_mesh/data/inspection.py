@@ -5,14 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from gpt_mesh.config.objective import PREFERENCES
 from gpt_mesh.console import ProgressBar, note
 from gpt_mesh.data import remarks
 from gpt_mesh.data.formats.examples import ExampleFile
 from gpt_mesh.data.formats.token_file import TokenFile
+from gpt_mesh.data.records import lengths_of
 from gpt_mesh.data.sources import lookup
 from gpt_mesh.data.sources.dataset import Dataset, LazyTokenizer
 from gpt_mesh.data.sources.splitting import Split
 from gpt_mesh.documents.reading import AS_DETECTED, ReadOptions
+from gpt_mesh.tokenizer import Tokenizer
 
 _ASSUMED = LazyTokenizer.named("gpt2")
 
@@ -52,30 +55,41 @@ def describe_data(
         "max_id": max_id,
         "eos_id": eos_id,
         "tokenizer": dataset.tokenizer.get().name if dataset.tokenizer else None,
-        **_examples(dataset),
+        **_examples(dataset, reading.records),
     }
 
 
-def _examples(dataset: Dataset) -> dict[str, Any]:
+def _examples(dataset: Dataset, kind: str) -> dict[str, Any]:
     """For pairs and conversations: their lengths, and the first record in stretches that count or do not."""
     files = [file for file in (*dataset.train, *dataset.held_out) if isinstance(file, ExampleFile)]
     if not (dataset.tokenizer and files):
         return {}
     # With a validation file there are two first records, of which the training file's is shown.
-    first, counts = next(file.read_counted(0, file.first_record) for file in files if file.first_record)
-    needs = np.concatenate([file.needs for file in files])
-    tokenizer, stretches = dataset.tokenizer.get(), []
-    for part in np.split(np.arange(len(first)), np.flatnonzero(np.diff(counts)) + 1):
-        ids, decode = first[part], tokenizer.decode_continuation if part[0] else tokenizer.decode
-        stretches.append({"text": decode(ids), "ids": ids.tolist(), "counted": bool(counts[part[0]])})
+    file, tokenizer = next(file for file in files if file.first_record), dataset.tokenizer.get()
+    first, needs = file.read_counted(0, file.first_record), np.concatenate([file.needs for file in files])
+    shown = {"example": _stretches(*first, tokenizer)}
+    if kind == PREFERENCES:
+        needs, second, prompt = lengths_of(needs, kind), int(file.starts[1]), np.argmax(first[1])
+        sides = {"example": np.r_[:second], "rejected": np.r_[:prompt, second + 1 : file.first_record]}
+        shown = {key: _stretches(first[0][at], first[1][at], tokenizer) for key, at in sides.items()}
     lengths = np.percentile(needs, [0, 50, 99, 100], method="inverted_cdf").tolist()
     return {
         "counted_tokens": sum(file.counted for file in files),
         "train_records": sum(len(file.keys) for file in files[:1]),
         "eval_records": sum(len(file.keys) for file in files[1:]),
         **dict(zip(["min_length", "median_length", "p99_length", "max_length"], lengths, strict=True)),
-        "example": stretches,
+        **shown,
     }
+
+
+def _stretches(ids: np.ndarray, counts: np.ndarray, tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    stretches = []
+    for part in np.split(np.arange(len(ids)), np.flatnonzero(np.diff(counts)) + 1):
+        decode = tokenizer.decode_continuation if part[0] else tokenizer.decode
+        stretches.append(
+            {"text": decode(ids[part]), "ids": ids[part].tolist(), "counted": bool(counts[part[0]])}
+        )
+    return stretches
 
 
 def iter_ids(

@@ -6,16 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from gpt_mesh.config.objective import EXAMPLES
 from gpt_mesh.console import note
 from gpt_mesh.data import remarks
 from gpt_mesh.data.corpus import Corpus, Weighted
 from gpt_mesh.data.fingerprint import Fingerprint
+from gpt_mesh.data.records import lengths_of
 from gpt_mesh.data.rules import Rules
 from gpt_mesh.data.sources import lookup, text_datasets
 from gpt_mesh.data.sources.dataset import LazyTokenizer
 from gpt_mesh.data.sources.entries import parse_entries
 from gpt_mesh.data.sources.splitting import Split
-from gpt_mesh.documents.reading import AS_DETECTED, ReadOptions
+from gpt_mesh.documents.inputs import find_inputs
+from gpt_mesh.documents.preferences import holds_preferences
+from gpt_mesh.documents.reading import AS_DETECTED, ReadOptions, Tally
 from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import Tokenizer
 
@@ -71,7 +75,9 @@ def open_corpus(
         train, evaluation = (
             [Weighted(opened[name], weight) for name, weight in part] for part in (entries, eval_entries)
         )
-        return Corpus(train, evaluation, chosen, n_ctx, seed if shuffle else None, packed, stored, rule)
+        return Corpus(
+            train, evaluation, chosen, n_ctx, seed if shuffle else None, packed, stored, rule, reading.records
+        )
 
     for rule in rules[:-1]:
         with contextlib.suppress(InputError):
@@ -87,7 +93,7 @@ def open_corpus(
     evaluated = [opened[entry.name] for entry in eval_entries] or [one for one in train if one.held_out]
     for line in (
         *(line for name in names for line in opened[name].notes),
-        *remarks.cut_examples(train, evaluated, n_ctx),
+        *remarks.cut_examples(train, evaluated, n_ctx, reading.records),
         *remarks.shared_records(train, evaluated, reading),
     ):
         note(line)
@@ -101,7 +107,14 @@ def example_lengths(
     names = [name for name, weight in parse_entries("datasets", datasets) if weight != 0]
     if not names or not all(lookup.is_text(name) and lookup.holds_examples(name, reading) for name in names):
         return None
-    return np.concatenate([text_datasets.example_needs(name, tokenizer.get(), reading) for name in names])
+    needs = np.concatenate([text_datasets.example_needs(name, tokenizer.get(), reading) for name in names])
+    return needs if reading.records == EXAMPLES else lengths_of(needs, reading.records)
+
+
+def has_preferences(datasets: Any, reading: ReadOptions) -> bool:
+    names = [name for name, weight in parse_entries("datasets", datasets) if weight != 0]
+    texts = [name for name in names if name != text_datasets.PYTHON_DOCS and lookup.is_text(name)]
+    return any(holds_preferences(find_inputs([name], Tally()), reading) for name in texts)
 
 
 def _check_tokenizer(name: str, written: Tokenizer, model: Tokenizer, spec: str) -> None:

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from gpt_mesh.config.objective import EXAMPLES
 from gpt_mesh.data.cache import cached
 from gpt_mesh.data.formats.examples import ExampleFile
 from gpt_mesh.data.formats.token_file import TokenFile
+from gpt_mesh.data.records import lengths_of
 from gpt_mesh.data.sources.dataset import Dataset
 from gpt_mesh.documents.documents import read_documents
 from gpt_mesh.documents.inputs import Input
@@ -16,15 +18,20 @@ from gpt_mesh.documents.reading import Reading, ReadOptions
 _MOST_COMPARED_BYTES = 1 << 28  # Documents are read once more to compare them.
 
 
-def cut_examples(train: Sequence[Dataset], evaluated: Sequence[Dataset], n_ctx: int) -> Iterator[str]:
+def cut_examples(
+    train: Sequence[Dataset], evaluated: Sequence[Dataset], n_ctx: int, kind: str
+) -> Iterator[str]:
     used = [*(one.train for one in train), *(one.held_out or one.train for one in evaluated)]
     files = _of_examples([file for part in used for file in part])
     for name in dict.fromkeys(file.name for file in files):
         needs = np.concatenate([file.needs for file in files if file.name == name])
+        fate = "All of each answer is learned, with only the end of what precedes it"
+        if kind != EXAMPLES:
+            needs, fate = lengths_of(needs, kind), "They are left out"
         if count := int((needs > n_ctx).sum()):
             yield (
-                f"{name}: {count:,} of {len(needs):,} examples are longer than n_ctx = {n_ctx}. All of each "
-                f"answer is learned, with only the end of what precedes it. n_ctx={needs.max()} fits them all."
+                f"{name}: {count:,} of {len(needs):,} {kind} are longer than n_ctx = {n_ctx}. {fate}. "
+                f"n_ctx={needs.max()} fits them all."
             )
 
 

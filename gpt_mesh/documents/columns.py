@@ -17,9 +17,7 @@ NAMES = {
     **{role: (role,) for role in ("input", "context", "history", "tools", "functions", "chosen", "rejected")},
 }
 KEYS = tuple(dict.fromkeys(name for names in NAMES.values() for name in names))
-PREFERENCES = (
-    "preference tuning is not supported yet. To learn the chosen answers, set columns.completion=chosen."
-)
+_FOR_PAIRS = "Set objective=preference, or to learn the chosen answers alone, columns.completion=chosen."
 _PAIR = ("prompt", "completion")
 _OF_ANY = ("system", "label", "tools", "functions")
 _ID = re.compile(r"(?i)(.*[ _-])?(id|idx|index|uuid|uid)")
@@ -53,7 +51,8 @@ class Columns:
                 role: name for role, name in roles.items() if role in _PAIR or name != roles.get("prompt")
             }
         self.roles = roles | _only(every, _OF_ANY)
-        self.has_preferences = "chosen" in every and "rejected" in every
+        self.replies = _only(every, ["chosen", "rejected"])
+        self.has_preferences = len(self.replies) == 2
         self.others = [name for name in names if name not in self.roles.values() and not _ID.fullmatch(name)]
 
     def values(self, record: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,7 +90,7 @@ def not_an_example(where: str, names: Collection[str], columns: Columns) -> Brok
         problem = f'has no column "{name}", which columns.{role} names (found: {quoted(names)}).'
         return BrokenInput(where, f"{problem} Name one of those.")
     if columns.has_preferences:
-        return BrokenInput(where, f'has "chosen" and "rejected", and {PREFERENCES}')
+        return BrokenInput(where, f'has "chosen" and "rejected". {_FOR_PAIRS}')
     lacking = [role for role in _PAIR if role not in columns.roles]
     fix = " ".join(f"columns.{role}=NAME" for role in lacking)
     problem = f'"{lacking[0]}" is missing'

@@ -1,11 +1,12 @@
 """Files of records to fine-tune on: pairs of a prompt and a completion, and conversations."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+from gpt_mesh.config.objective import EXAMPLES
 from gpt_mesh.documents.archives.containers import Member, read_members
-from gpt_mesh.documents.columns import KEYS, PREFERENCES, Columns, columns_of, holds_text, not_an_example
+from gpt_mesh.documents.columns import KEYS, Columns, columns_of, holds_text, not_an_example
 from gpt_mesh.documents.conversations import (
     Conversation,
     Pair,
@@ -20,6 +21,8 @@ from gpt_mesh.documents.json_values import list_of
 from gpt_mesh.documents.reading import BrokenInput, Reading, ReadOptions, Record, Tally, find_keys, quoted
 from gpt_mesh.errors import InputError
 
+T = TypeVar("T")
+
 _NOTES_BEFORE_RECORDS = 100
 _RECORDS_JUDGED_TOGETHER = 1000
 _MOST_COLUMNS_NAMED = 100
@@ -28,10 +31,12 @@ _MOST_COLUMNS_NAMED = 100
 def holds_examples(inputs: Sequence[Input], options: ReadOptions) -> bool:
     """Whether the files are pairs or conversations, and not documents. Judged by the first record."""
     named = dict(options.columns)
+    if (record := first_record(inputs, options)) is None or options.records != EXAMPLES:
+        return record is not None
     if roles := sorted(named.keys() & {"chosen", "rejected"}):
-        raise InputError(f"columns.{roles[0]}: {PREFERENCES}")
-    if (record := _first_record(inputs, options)) is None:
-        return False
+        raise InputError(
+            f"columns.{roles[0]}: is for the objective preference. Choose that, or drop the key."
+        )
     columns = columns_of(record, options.columns)
     has_text = bool(find_keys(record, [options.text_key]))
     # The sources of a mixture share the key `columns`, so it may name both documents and examples.
@@ -47,20 +52,29 @@ def holds_examples(inputs: Sequence[Input], options: ReadOptions) -> bool:
 
 def read_examples(inputs: Sequence[Input], reading: Reading) -> Iterator[tuple[Pair | Conversation, str]]:
     """Each example, and where it stands. What is left out is counted in the reading's tally."""
-    unused = _Unused()
+    return read_records(inputs, reading, _examples)
 
-    def read(member: Member, reading: Reading) -> Iterator[tuple[Pair | Conversation, str]]:
+
+def read_records(
+    inputs: Sequence[Input],
+    reading: Reading,
+    parse: Callable[[Iterator[Record], Reading, "Unused"], Iterator[T]],
+) -> Iterator[T]:
+    """`parse` gets the records of one file at a time."""
+    unused = Unused()
+
+    def read(member: Member, reading: Reading) -> Iterator[T]:
         if _is_note(member):
             reading.tally.skip("notes beside the records", member.name)
         else:
-            yield from _examples(_records(member, reading), reading, unused)
+            yield from parse(_records(member, reading), reading, unused)
 
     for source in inputs:
         yield from read_members(source.path, reading, read)
     unused.add_to(reading.tally)
 
 
-class _Unused:
+class Unused:
     """The columns of text that no role takes, which the report names in one line."""
 
     def __init__(self) -> None:
@@ -96,7 +110,7 @@ class _Habits(NamedTuple):
 
 
 def _examples(
-    records: Iterator[Record], reading: Reading, unused: _Unused
+    records: Iterator[Record], reading: Reading, unused: Unused
 ) -> Iterator[tuple[Pair | Conversation, str]]:
     named, tally = reading.options.columns, reading.tally
     top = list(itertools.islice(records, _RECORDS_JUDGED_TOGETHER))
@@ -166,7 +180,7 @@ def _has_answer(example: Pair | Conversation, tally: Tally, where: str) -> bool:
     return not empty or learned > empty
 
 
-def _first_record(inputs: Sequence[Input], options: ReadOptions) -> dict[str, Any] | None:
+def first_record(inputs: Sequence[Input], options: ReadOptions) -> dict[str, Any] | None:
     """None if the first file that is not a note holds no records."""
     notes = itertools.count(1)
 

@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+from gpt_mesh.config.objective import EXAMPLES
 from gpt_mesh.config.run import DataSettings
 from gpt_mesh.errors import InputError
 
@@ -39,6 +40,7 @@ class ReadOptions:
     skip_bad: bool = False
     # Each role, such as "prompt", with the column that holds it. The repr is part of a dataset's signature.
     columns: tuple[tuple[str, str], ...] = dataclasses.field(default=(), repr=False)
+    records: str = dataclasses.field(default=EXAMPLES, repr=False)  # What the objective takes a record for.
     # Replaces `read_examples`, for a stored run that began with another.
     examples_reader: Callable[..., Any] | None = dataclasses.field(default=None, repr=False)
 

@@ -9,7 +9,7 @@ from gpt_mesh.config.declare import of_kind, one_of
 from gpt_mesh.config.run import BENCHMARKS
 from gpt_mesh.errors import InputError
 
-TASKS = ("loss", *BENCHMARKS)
+TASKS = ("loss", "reward", *BENCHMARKS)
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Request:
         if has_input_fn and data is not None:
             raise InputError("input_fn and data both say what to evaluate on. Keep one.")
         for key in ["input_fn"] * has_input_fn + list(given):
+            if config.model.declaration.has_groups and key in ("input_fn", "stride"):
+                raise InputError(f"{key}: the objective {config.objective} reads records. Remove it.")
             if task != "loss" and key != "limit":
                 raise InputError(f"{key}: applies to the task loss, not to {task}. Remove it.")
         if data is None:

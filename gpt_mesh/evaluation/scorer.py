@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +10,12 @@ import numpy as np
 
 from gpt_mesh import ops
 from gpt_mesh.config import Config
-from gpt_mesh.data import Batch
+from gpt_mesh.data import Batch, bins
 from gpt_mesh.errors import InputError
 from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import JitMode
-from gpt_mesh.mesh.programs import Program, Programs
+from gpt_mesh.mesh.programs import Program, Programs, State
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.model import Tokens, gpt
 from gpt_mesh.objectives import objective_of
@@ -23,6 +23,7 @@ from gpt_mesh.objectives.objective import targets_of
 from gpt_mesh.ops.slicewise import Slicewise
 from gpt_mesh.placement import PlacedModel, packing
 from gpt_mesh.placement.boundaries import Boundaries
+from gpt_mesh.placement.companion import Companion, CompanionGraph
 from gpt_mesh.placement.weights import DeviceWeights
 
 _SPARE_TOKENS = 1024
@@ -32,7 +33,15 @@ _CPU_TOKENS = 1024  # A CPU is no faster with more at once.
 class Scorer:
     """Every process passes the same sequences, and gets all results."""
 
-    def __init__(self, model: PlacedModel, tokens_at_once: int, boundaries: Boundaries) -> None:
+    def __init__(
+        self,
+        model: PlacedModel,
+        tokens_at_once: int,
+        boundaries: Boundaries,
+        companion: Callable[[], tuple[Companion, State] | None] = lambda: None,
+    ) -> None:
+        """`companion` loads the model that the objective's loss needs, if it needs one."""
+        self._companion = companion
         self.model, self._tokens_at_once, self._boundaries = model, tokens_at_once, boundaries
         self.objective, self._programs = objective_of(model.settings), Programs()
         self._shapes: set[tuple] = set()  # The rows, length and feeds of the calls that `_run` has made.
@@ -41,7 +50,12 @@ class Scorer:
         """The objective's prepared columns, and each token's loss and metrics. The rows are numbered from `first`."""
         (count, n_ctx), columns = batch["weights"].shape, dict(batch)
         sizes = n_ctx + 1 - np.argmax(batch["weights"][:, ::-1] > 0, 1)  # The ids up to the last that counts.
-        columns |= self._bounds(batch["ids"][:, :-1], sizes, columns.pop("firsts"))
+        ids, firsts, shared = batch["ids"][:, :-1], columns.pop("firsts"), columns.pop("shared", None)
+        columns |= (
+            self._bounds(ids, sizes, firsts)
+            if shared is None
+            else self._boundaries.columns(ids, firsts, shared)
+        )
         columns["sequence_ids"] = np.arange(first, first + count, dtype=np.int32)
         with tf.device(self.model.host), jit.targeting(JitMode.OFF):
             prepared = self.objective.prepare(columns, tf.constant(key))
@@ -72,8 +86,8 @@ class Scorer:
         model, layout = self.model, self.model.mesh.layout
         bounded, by_width = [packing.Text(text, self._boundaries) for text in texts], defaultdict(list)
         usual = min(model.context, packing.ROW_TOKENS)
-        for row in packing.pack([len(text) - 1 for text in texts], usual):
-            by_width[model.padded_length(max(packing.used(row), usual))].append(row)
+        for row in bins.pack([len(text) - 1 for text in texts], usual):
+            by_width[model.padded_length(max(bins.used(row), usual))].append(row)
         for width, rows in by_width.items():
             # Rows with like numbers of scored ids share a call.
             rows.sort(key=lambda row: sum(counts[place.text] for place in row))
@@ -87,7 +101,7 @@ class Scorer:
 
     def _score_rows(
         self,
-        rows: list[packing.Row],
+        rows: list[bins.Row],
         texts: Sequence[packing.Text],
         counts: Sequence[int],
         each: int,
@@ -155,8 +169,10 @@ class Scorer:
         """With the feed `scored`, the head sees only those positions of each row."""
         model, graph, (rows, length) = self.model, self.model.graph(), example["ids"].shape
         streams: dict[range, mtf.Tensor] = {}
+        companion, state = (wanted == "losses" and self._companion()) or (None, {})
         with model.mesh.targeted():
             tokens = Tokens.of(graph, rows * model.mesh.layout.parts("batch"), length, example)
+            beside = companion and CompanionGraph(companion, self.objective, graph, tokens, model.dtype)
             head, _ = gpt(graph, model.settings, tokens, model.dtype, streams=streams)
             if "scored" in example:
                 dims = [tokens.ids.shape[0], mtf.Dimension("scored", example["scored"].shape[1])]
@@ -170,6 +186,7 @@ class Scorer:
 
         def run(device: Device, slices: Mapping[str, Any], feeds: dict[str, tf.Tensor]) -> list[tf.Tensor]:
             feeds = feeds | {"positions": ops.positions_of(feeds["ids"])}
+            feeds |= beside.lower(device, slices, feeds) if beside else {}
             results = graph.lower(device, feeds, DeviceWeights(device, model.storage, slices), outputs)
             results = [_gathered(device, x, output) for x, output in zip(results, outputs, strict=True)]
             if wanted != "hidden_states":
@@ -178,7 +195,7 @@ class Scorer:
             by_layer = dict(zip(itertools.chain(*streams), itertools.chain(*layers), strict=True))
             return [by_layer[index] for index in sorted(by_layer)]
 
-        return model.mesh.program(run, model.weights, model.layout_for(length))
+        return model.mesh.program(run, {**model.weights, **state}, model.layout_for(length))
 
 
 def _gathered(device: Device, x: tf.Tensor, output: mtf.Tensor) -> tf.Tensor:

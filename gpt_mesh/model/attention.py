@@ -28,8 +28,9 @@ def attention(scope: Scope, x: mtf.Tensor, kind: str) -> mtf.Tensor:
     std, std_out = INITS[scope.variant.attention_init](scope)
     # Where scores are not scaled, the factor is folded into the queries' initial weights.
     std_query = std if settings.scale_attention else std * dims.features.size**-0.5
-    # Rotary positions are relative, so only keys that move on to a cache need those that their text has alone.
-    positions = positions_in_text(scope) if scope.cache else scope.tokens.positions
+    # Rotary positions are relative, so only keys that are cached or shared need those that their text has alone.
+    is_apart = scope.cache or scope.tokens.prefixes is not None
+    positions = positions_in_text(scope) if is_apart else scope.tokens.positions
 
     def projection(name: str, heads: list[mtf.Dimension], std: float) -> ops.Projection:
         return linear(scope.child(name), [embd], [*heads, dims.features], std, settings.qkv_bias)
@@ -87,7 +88,7 @@ def linear_attention(scope: Scope, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor) 
         tokens.positions,
         in_order=scope.in_order,
         causal=scope.settings.is_causal,
-        starts=tokens.starts,
+        bounds=tokens.bounds,
     )
 
 
@@ -113,7 +114,7 @@ def _softmax_attention(
         in_order=scope.in_order,
         causal=settings.is_causal,
         window=window,
-        starts=tokens.starts,
+        bounds=tokens.bounds,
         learned=learned,
         dropout=(settings.attn_dropout, scope.child("weights").rng_key(), tokens.sequence_ids)
         if drops

@@ -103,7 +103,7 @@ def ngram_embeddings(scope: Scope) -> list[mtf.Tensor]:
         text = kernel(tf.identity, text, dims=[batch, one("head"), memory, one("id")], dtype=tf.float32)
         text, _ = scope.cache.extend("ngrams/", text, text)
     hashes = ops.hash_ngrams(
-        ops.rename(text, "memory_length", "position"), tokens.positions, tokens.starts, sizes
+        ops.rename(text, "memory_length", "position"), tokens.positions, tokens.bounds, sizes
     )
     tables = [
         scope.matrix(f"{n}gram_embedding", [mtf.Dimension("ngram", size)], [scope.dims.embd], STD, tf.float32)

@@ -32,6 +32,8 @@ class Tokens:
     positions: mtf.Tensor  # [batch, sequence]
     starts: mtf.Tensor | None = None  # [batch, sequence]: the earliest position that a token may attend to.
     origins: mtf.Tensor | None = None  # [batch, sequence]: the position that counts as the first of its text.
+    # [batch, sequence]: where the tokens stand that its text has from `origins` up to `starts`, and shares with others.
+    prefixes: mtf.Tensor | None = None
     sequence_ids: mtf.Tensor | None = None  # [batch]: each sequence's place in the step's whole batch.
     rng_key: mtf.Tensor | None = None  # The step's random key. Without it there is no dropout.
 
@@ -39,9 +41,18 @@ class Tokens:
     def of(cls, graph: ops.Graph, rows: int, length: int, fed: Container[str] = ()) -> "Tokens":
         """As inputs of the graph, each under its own name. Of the optional ones, it has those that are `fed`."""
         dims = [mtf.Dimension("batch", rows), mtf.Dimension("sequence", length)]
-        optional = {"starts": dims, "origins": dims, "sequence_ids": dims[:1], "rng_key": []}
+        optional = dict.fromkeys(["starts", "origins", "prefixes"], dims) | {
+            "sequence_ids": dims[:1],
+            "rng_key": [],
+        }
         chosen = {"ids": dims, "positions": dims} | {name: x for name, x in optional.items() if name in fed}
         return cls(**{name: graph.input(name, x, tf.int32) for name, x in chosen.items()})
+
+    @property
+    def bounds(self) -> dict[str, mtf.Tensor]:
+        """What limits attention, beside positions."""
+        names = ["starts", *["origins", "prefixes"] * (self.prefixes is not None)]
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
 class Cache(Protocol):

@@ -1,13 +1,23 @@
 """What a model is asked to predict, and the loss by which it learns. Start reading at `objective.py`."""
 
 from gpt_mesh.config import ModelSettings
+from gpt_mesh.objectives.distill import Distill
 from gpt_mesh.objectives.entmax import Entmax
 from gpt_mesh.objectives.masked import Masked
 from gpt_mesh.objectives.next_token import NextToken
 from gpt_mesh.objectives.objective import Objective
 from gpt_mesh.objectives.plugin import Registered
+from gpt_mesh.objectives.preference import Preference
+from gpt_mesh.objectives.reward import Reward
 
-_BUILT_IN: dict[str, type[Objective]] = {"next_token": NextToken, "masked": Masked, "entmax": Entmax}
+_BUILT_IN: dict[str, type[Objective]] = {
+    "next_token": NextToken,
+    "masked": Masked,
+    "entmax": Entmax,
+    "preference": Preference,
+    "reward": Reward,
+    "distill": Distill,
+}
 
 
 class _MaskedEntmax(Masked, Entmax):

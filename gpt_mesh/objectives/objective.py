@@ -22,11 +22,20 @@ class Objective(abc.ABC):
 
     def __init__(self, settings: ModelSettings) -> None:
         self.settings = settings
+        self.companion_tokens = settings.n_vocab or 0  # The ids that the model beside it has.
 
     @property
     def declared(self) -> Declaration:
         """Its columns, its normalizer and its metrics."""
-        return Declaration()
+        return self.settings.declaration
+
+    def head(self, head: ops.Head) -> ops.Head:
+        """The head whose logits it judges."""
+        return head
+
+    def of_companion(self, graph: ops.Graph, head: ops.Head) -> dict[str, mtf.Tensor]:
+        """What it needs of the model that runs beside. Each comes back as an input of this name."""
+        return {"reference": ops.score(self.head(head), targets_of(graph, head))[0]}
 
     def prepare(self, batch: DeviceBatch, key: tf.Tensor) -> DeviceBatch:
         """From rows of n_ctx + 1 `ids` to the `ids` that the model reads, their `targets` and the tokens' `weights`.

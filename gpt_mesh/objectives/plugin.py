@@ -1,7 +1,4 @@
-"""A user's objective: a TensorFlow function of the tokens' log-probabilities and the batch's columns.
-
-The head scores the tokens first. The function's gradient then gives each token a coefficient, and the head runs again.
-"""
+"""A user's objective, as a plug-in has registered it."""
 
 import functools
 
@@ -10,11 +7,11 @@ import numpy as np
 from gpt_mesh import ops, plugins
 from gpt_mesh.config.objective import Declaration
 from gpt_mesh.mesh.shim import mtf, tf
-from gpt_mesh.objectives.objective import DeviceBatch, Objective, targets_of, weights_of
-from gpt_mesh.ops.slicewise import Slicewise
+from gpt_mesh.objectives.logprobs import OfLogprobs
+from gpt_mesh.objectives.objective import DeviceBatch
 
 
-class Registered(Objective):
+class Registered(OfLogprobs):
     """The plug-in is looked up only when it is needed, since such a model samples without it."""
 
     needs_whole_rows = True
@@ -33,37 +30,19 @@ class Registered(Objective):
             weights = tf.math.divide_no_nan(given, tf.reduce_sum(given, 1, keepdims=True))
         return {**super().prepare(batch, key), "weights": weights, "given_weights": given}
 
-    def losses(self, graph: ops.Graph, head: ops.Head) -> list[mtf.Tensor]:
-        return self._applied(graph, head)[:-1]
+    def columns(self, graph: ops.Graph, dims: list[mtf.Dimension]) -> dict[str, mtf.Tensor]:
+        _check_rows_are_apart(self._plugin, self.settings.n_ctx)
+        own = {name: graph.input(name, dims, tf.int32) for name in ("ids", "targets")}
+        return (
+            own | {"weights": graph.input("given_weights", dims, tf.float32)} | super().columns(graph, dims)
+        )
 
-    def gradients(self, graph: ops.Graph, head: ops.Head) -> tuple[list[mtf.Tensor], list[mtf.Tensor]]:
-        *losses, coefficients = self._applied(graph, head)
-        targets, weights = targets_of(graph, head), weights_of(graph, head)
-        return losses, ops.loss_and_gradients(head, targets, weights, self.settings.z_loss, coefficients)[1]
+    def function(self, logprobs: tf.Tensor, columns: dict[str, tf.Tensor]) -> list[tf.Tensor]:
+        return _called(self._plugin, -logprobs, columns)
 
     @property
     def _plugin(self) -> plugins.Plugin:
         return plugins.find("objective", self.settings.objective_name)
-
-    def _applied(self, graph: ops.Graph, head: ops.Head) -> list[mtf.Tensor]:
-        """The loss, the metrics, and the derivative of the weighted losses by each token's cross-entropy."""
-        plugin, declared = self._plugin, self.declared
-        _check_rows_are_apart(plugin, self.settings.n_ctx)
-        # The function sees whole rows, however the layout splits them.
-        entropies = ops.rename(ops.score(head, targets_of(graph, head))[0], "sequence", "whole_sequence")
-        dims = entropies.shape.dims
-        columns = {name: graph.input(name, dims, tf.int32) for name in ("ids", "targets")}
-        columns["weights"] = graph.input("given_weights", dims, tf.float32)
-        columns |= {name: graph.input(name, dims, tf.float32) for name in declared.token_columns}
-        columns |= {name: graph.input(name, dims[:1], tf.float32) for name in declared.row_columns}
-
-        def apply(entropies: tf.Tensor, weights: tf.Tensor, *values: tf.Tensor) -> list[tf.Tensor]:
-            results = _called(plugin, entropies, dict(zip(columns, values, strict=True)))
-            return [*results, *tf.gradients(results[0], entropies, weights, unconnected_gradients="zero")]
-
-        inputs = [entropies, graph.input("weights", dims, tf.float32), *columns.values()]
-        outputs = Slicewise(apply, inputs, [(dims, tf.float32)] * (2 + len(declared.metrics))).outputs
-        return [ops.rename(x, "whole_sequence", "sequence") for x in outputs]
 
 
 def _called(plugin: plugins.Plugin, entropies: tf.Tensor, batch: dict[str, tf.Tensor]) -> list[tf.Tensor]:

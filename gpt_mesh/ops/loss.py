@@ -5,7 +5,7 @@ All logits are never held at once. So that none is computed twice, the gradient 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpt_mesh.config.layout import Axes, Layout
 from gpt_mesh.mesh.device import Device
@@ -80,6 +80,7 @@ class Logits(NamedTuple):
     bias: tf.Tensor | None
     real: tf.Tensor | None  # The columns from this one on are padding.
     cap: float | None
+    beside: Any = None  # Another model's for the same tokens.
 
 
 class _Chunk(NamedTuple):
@@ -90,11 +91,14 @@ class _Chunk(NamedTuple):
 class HeadLoss(Operation):
     """Outputs each target's loss, whether it was the likeliest, and with `weights` the head's gradients."""
 
-    def __init__(self, head: Head, targets: mtf.Tensor, *weights: mtf.Tensor) -> None:
-        self._head, self._trains = head, bool(weights)
+    def __init__(
+        self, head: Head, targets: mtf.Tensor, *weights: mtf.Tensor, beside: Head | None = None
+    ) -> None:
+        """`beside` is the head of a frozen model, with the same `vocab` and a width that no axis splits."""
+        self._head, self._beside, self._trains, self._count = head, beside, bool(weights), 1 + len(weights)
         self._vocab, self._embd = head.table.shape.dims
         outputs = [(targets.shape.dims, tf.float32)] * 2 + [spec_of(x) for x in head.trained if self._trains]
-        super().__init__([targets, *weights, *head.tensors], outputs)
+        super().__init__([targets, *weights, *head.tensors, *(beside.tensors if beside else ())], outputs)
 
     def of_logits(
         self, device: Device, axes: Axes, logits: Logits, targets: tf.Tensor, *weights: tf.Tensor
@@ -119,17 +123,21 @@ class HeadLoss(Operation):
         return -(-slice_size(layout, self.inputs[0].shape.dims) // self.chunk_size(layout))
 
     def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
-        count = len(self.inputs) - len(self._head.tensors)
-        targets, (hidden, table, *bias) = slices[0], slices[count:]
+        count, end = self._count, self._count + len(self._head.tensors)
+        targets, (hidden, table, *bias), beside = slices[0], slices[count:end], slices[end:]
         size, tokens = self.chunk_size(device.layout), targets.shape.num_elements()
         sizes = [min(size, tokens - start) for start in range(0, tokens, size)]
+        theirs = tf.split(tf.reshape(beside[0], [tokens, -1]), sizes) if beside else []
         flat = [tf.split(tf.reshape(x, [-1]), sizes) for x in slices[:count]]
         xs = tf.split(tf.reshape(hidden, [tokens, -1]), sizes)
         chunks: list[_Chunk] = [_Chunk([], [])]
         for i, (ids, *weights) in enumerate(zip(*flat, strict=True)):
             last = chunks[-1]
             with tf.control_dependencies([*last.per_token, *last.sums]):
-                per_token, sums = self._chunk(device, ids, weights, xs[i], table, bias[0] if bias else None)
+                other = [*theirs[i : i + 1], *beside[1:]]
+                per_token, sums = self._chunk(
+                    device, ids, weights, xs[i], table, bias[0] if bias else None, other
+                )
                 if last.sums:
                     sums = [accumulate(*pair) for pair in zip(last.sums, sums, strict=True)]
             # The barrier ends the chunk before the next begins. XLA ignores control dependencies and would merge them.
@@ -149,6 +157,7 @@ class HeadLoss(Operation):
         x: tf.Tensor,
         table: tf.Tensor,
         bias: tf.Tensor | None,
+        beside: list[tf.Tensor],
     ) -> _Chunk:
         layout, axes = device.layout, device.layout.axes_of(self._vocab.name)
         first = device.index(axes) * table.shape[0]
@@ -159,6 +168,11 @@ class HeadLoss(Operation):
         )
         raw = device.sum(tf.matmul(x, table, transpose_b=True), layout.axes_of(self._embd.name))
         logits = Logits(raw, bias, real, self._head.softcap)
+        if self._beside:
+            their_x, their_table, their_bias, *_ = *beside, None
+            with tf.control_dependencies([raw]):
+                theirs = tf.matmul(their_x, their_table, transpose_b=True)
+            logits = logits._replace(beside=Logits(theirs, their_bias, real, self._beside.softcap))
         scores, d_raw = self.of_logits(device, axes, logits, targets - first, *weights)
         if d_raw is None:
             return _Chunk(scores, [])
@@ -174,9 +188,10 @@ class HeadLoss(Operation):
         chunks = self.chunk_count(layout)
         split_embd, split_vocab = layout.parts(self._embd.name), layout.parts(self._vocab.name)
         trains_table = self._trains and self._head.table in self._head.trained
+        beside = self._beside.table.shape[1].size if self._beside else 0
         return Cost(
-            flops=2 * (1 + self._trains + trains_table) * tokens * vocab * embd,
-            workspace=self.chunk_size(layout) * vocab * 2 * size
+            flops=2 * ((1 + self._trains + trains_table) * embd + beside) * tokens * vocab,
+            workspace=self.chunk_size(layout) * vocab * (2 + bool(beside)) * size
             + (chunks > 1 and trains_table) * vocab * embd * 8,
             touched=6 * tokens * vocab * size,
             traffic=sum_traffic(tokens * vocab * size, split_embd),
@@ -210,7 +225,7 @@ def _table_gradient(d_raw: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
 
 def finished(logits: Logits) -> tf.Tensor:
     """In float32, with the padding masked."""
-    raw, bias, real, cap = logits
+    raw, bias, real, cap, _ = logits
     x = tf.cast(raw, tf.float32)
     x = soft_capped(x if bias is None else x + bias, cap)
     return x if real is None else tf.where(tf.range(x.shape[1]) < real, x, _MASKED)
@@ -235,7 +250,7 @@ def by_tiles(reduce: Callable[..., list[tf.Tensor]], logits: Logits, *per_row: t
 @fused
 def statistics(logits: Logits, targets: tf.Tensor) -> list[tf.Tensor]:
     """Each row's maximum, its sum of exp(logit - maximum), and its target's logit, or 0 if another device has that."""
-    (raw, bias, _, cap), x = logits, finished(logits)
+    (raw, bias, _, cap, _), x = logits, finished(logits)
     top, total = _in_one_pass(x) if current_gpu() else _in_two_passes(x)
     local = tf.clip_by_value(targets, 0, x.shape[1] - 1)
     chosen = tf.cast(tf.gather(raw, local, batch_dims=1), tf.float32)
@@ -270,7 +285,7 @@ def _gradient(
     logits: Logits, targets: tf.Tensor, log_sum: tf.Tensor, z_loss: float, *weights: tf.Tensor
 ) -> tf.Tensor:
     """The first `weights` are the z-loss's, and the last the cross-entropy's."""
-    (raw, _, _, cap), x = logits, finished(logits)
+    (raw, _, _, cap, _), x = logits, finished(logits)
     probabilities = tf.exp(x - log_sum[:, None])
     pull = tf.where(tf.equal(tf.range(raw.shape[1]), targets[:, None]), weights[-1][:, None], 0.0)
     total = weights[0] * (1.0 + 2.0 * z_loss * log_sum)

@@ -12,9 +12,18 @@ class Boundaries:
     eos_id: int | None = None
     restart_positions: bool = False  # Whether a document's positions count from its start, or from the row's.
 
-    def columns(self, ids: np.ndarray, firsts: np.ndarray | None = None) -> dict[str, np.ndarray]:
-        """The `starts` and `origins` of `Tokens`, for ids [rows, length]. `firsts` marks where examples begin."""
+    def columns(
+        self, ids: np.ndarray, firsts: np.ndarray | None = None, shared: np.ndarray | None = None
+    ) -> dict[str, np.ndarray]:
+        """The `starts`, `origins` and perhaps `prefixes` of `Tokens`, for ids [rows, length] and a batch's columns."""
         starts = _starts(ids, self.eos_id, firsts)
+        if shared is not None:
+            roots = _starts(ids, None, np.logical_and(firsts, shared == 0))  # type: ignore[arg-type]
+            return {
+                "starts": starts,
+                "origins": starts - np.take_along_axis(shared, starts, 1),
+                "prefixes": roots,
+            }
         origins = starts if self.restart_positions else _starts(ids, None, firsts)
         return {"starts": starts, "origins": origins}
 

@@ -20,7 +20,10 @@ from gpt_mesh.step.program import TrainStep
 def lowered(plan: Plan) -> xla.Lowered:
     """The program that a run would call."""
     graph, step = plan.graph, TrainStep(plan.graph)
-    state = {name: x.slice_spec for name, x in (graph.weights | graph.slots | step.scratch).items()}
+    state = {
+        name: x.slice_spec
+        for name, x in (graph.weights | graph.slots | graph.companion_weights | step.scratch).items()
+    }
     with runtime.paused_collector():
         tf.config.experimental.enable_tensor_float_32_execution(False)  # As in a run.
         return xla.lower(step, plan.layout, state, step.signature(), gpu_of(plan.hardware, plan.config))

@@ -17,7 +17,7 @@ _ROWS_WITH_LORA = range(128, 1025)  # Adapters' matmuls are thin, and their grad
 
 def concurrent_micro_batches(config: Config) -> int:
     """The number of parts of a small batch that one CPU device takes side by side."""
-    if config.mesh.tokens_per_mb_per_replica:
+    if config.mesh.tokens_per_mb_per_replica or config.model.declaration.has_groups:
         return 1
     width, rows, cores = config.model.n_embd, config.batch_size * config.model.n_ctx, runtime.cores()
     if rows * width**2 <= _SMALL_MATMUL:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from gpt_mesh.config import Config
 from gpt_mesh.config.layout import Axes, Layout
+from gpt_mesh.config.objective import PROMPTS
 from gpt_mesh.mesh.jit import Gpu, JitMode, current_gpu, current_mode, targeting
 from gpt_mesh.mesh.shim import mtf
 from gpt_mesh.ops.join import Rearrangement
@@ -59,17 +60,18 @@ def estimate(training: TrainingGraph, hardware: Hardware) -> Estimate:
         operations = training.graph.needed(training.outputs)
         accumulates = stages > 1 or (batching.count > 1 and not batching.concurrent)
         walk = _Walk(storage, operations, accumulates, in_flight(stages, batching.count))
+        if beside := training.beside:
+            walk.add(_Walk(beside.storage, beside.graph.needed(list(beside.outputs.values())), False, 1))
 
-    weights, slots = (
-        sum(x.slice_bytes for x in part.values()) for part in (training.weights, training.slots)
-    )
+    held = training.weights | training.companion_weights, training.slots
+    weights, slots = (sum(x.slice_bytes for x in part.values()) for part in held)
     updated = sum(4 * storage.optimizer(p).slice_size for p in parameters)
     summed = sum(
         sum_traffic(4 * storage.weights(p).slice_size, layout.count(storage.deferred_axes(p)))
         for p in parameters
     )
 
-    transient = walk.peak * (batching.count if batching.concurrent else 1)
+    transient = max(walk.peak * (batching.count if batching.concurrent else 1), _cache_of_rollouts(training))
     # TensorFlow's runtime reaches a neighbour only by gathering from all.
     exchanged: float = walk.handed_on * (stages - 1 if hardware.kind == "CPU" else stages > 1)
     if shares_ends(layout):
@@ -105,6 +107,22 @@ def estimate(training: TrainingGraph, hardware: Hardware) -> Estimate:
         seconds=seconds,
         idle=micro_batch * (stages - 1) / seconds,
     )
+
+
+def _cache_of_rollouts(training: TrainingGraph) -> int:
+    """Its bytes. It is gone before the step begins, and for a moment is there twice as it changes its size."""
+    config, layout, model = training.config, training.storage.layout, training.config.model
+    if model.declaration.records != PROMPTS:
+        return 0
+    rows = layout.share(min(config.rows, config.run.predict_batch_size))
+    per_token = (
+        2
+        * model.n_layer
+        * model.kv_heads
+        * model.features_per_head
+        // layout.count(layout.axes_of("heads", "layers"))
+    )
+    return round(1.5 * rows * model.n_ctx * per_token * (4 if training.precision == "float32" else 2))
 
 
 def gpu_of(hardware: Hardware, config: Config) -> Gpu | None:
@@ -182,6 +200,12 @@ class _Walk:
             workspace = self._count(op)
             self.peak = max(self.peak, round(live + workspace) + self.gradients)
             live -= sum(sizes[x] for x in freed_at[index])
+
+    def add(self, earlier: "_Walk") -> None:
+        """Counts a graph that runs before this one."""
+        for name in "flops", "touched", "traffic", "collectives":
+            setattr(self, name, getattr(self, name) + getattr(earlier, name))
+        self.peak = max(self.peak, earlier.peak + self.gradients)
 
     @property
     def gradients(self) -> int:

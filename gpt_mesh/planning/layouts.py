@@ -40,7 +40,8 @@ def candidates(config: Config, devices: int) -> list[Layout]:
         found = [Layout(mesh, rules) for mesh in _meshes(names, devices)]
         legal = [layout for layout in found if not find_misfit(layout, sizes)]
         return legal or [_refitted(found[0], devices, sizes)]
-    if config.tuning.freeze or config.mesh.scan_layers is False:  # Stages need a loop over like layers.
+    # Stages need one loop over like layers.
+    if config.tuning.freeze or config.mesh.scan_layers is False or config.model.declaration.companion:
         del sizes["layers"]
     if axes is not None and Layout(axes).size == devices:
         found = [

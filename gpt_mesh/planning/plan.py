@@ -15,6 +15,7 @@ from gpt_mesh.step.graph import Batching, TrainingGraph
 # Past this many tokens a micro-batch is no faster, only larger.
 _ENOUGH_TOKENS = {"CPU": 4096}
 _ENOUGH_ON_ACCELERATORS = 65536
+_FINER_FOR_GROUPS = 8
 _MOST_TRIED = 4
 # Where the batch allows, a pipeline gets enough micro-batches to idle a ninth of the time.
 _BUSY_PER_IDLE_TICK = 8
@@ -102,7 +103,7 @@ def _ranked(config: Config, hardware: Hardware, layouts: list[Layout]) -> list[L
     costs = {}
     for layout in layouts:
         stages = layout.parts("layers")
-        batching = Batching.of(layout.share(config.batch_size), _most_rows(config, hardware, layout))
+        batching = Batching.of(layout.share(config.rows), _most_rows(config, hardware, layout))
         one, two = (Plan.of(shallow(n * stages), hardware, layout, batching).estimate for n in (1, 2))
         pairs = (one.seconds, two.seconds), (one.weights + one.optimizer, two.weights + two.optimizer)
         costs[layout] = [first + (second - first) * (model.n_layer / stages - 1) for first, second in pairs]
@@ -117,13 +118,17 @@ def _most_rows(config: Config, hardware: Hardware, layout: Layout) -> int | None
         return max(1, config.mesh.tokens_per_mb_per_replica // config.model.n_ctx)
     if not _accumulates_freely(config, hardware, layout):
         return None
-    most = max(1, _ENOUGH_TOKENS.get(hardware.kind, _ENOUGH_ON_ACCELERATORS) // config.model.n_ctx)
+    tokens = _ENOUGH_TOKENS.get(hardware.kind, _ENOUGH_ON_ACCELERATORS)
+    # Groups leave the last micro-batch half empty, so theirs are small.
+    most = max(
+        1, tokens // (_FINER_FOR_GROUPS if config.model.declaration.has_groups else 1) // config.model.n_ctx
+    )
     if (stages := layout.parts("layers")) > 1:
-        return max(1, min(most, layout.share(config.batch_size) // (_BUSY_PER_IDLE_TICK * (stages - 1))))
+        return max(1, min(most, layout.share(config.rows) // (_BUSY_PER_IDLE_TICK * (stages - 1))))
     axes, rules = parse_mesh_shape(config.mesh.mesh_shape), parse_rules(config.mesh.layout)
     # Without a memory limit to go by, a device takes no more than on the mesh that the config was written for.
     if axes and rules and (hardware.kind == "CPU" or hardware.memory is None):
-        most = min(most, Layout(axes, rules).share(config.batch_size))
+        most = min(most, Layout(axes, rules).share(config.rows))
     return most
 
 
@@ -133,7 +138,7 @@ def _accumulates_freely(config: Config, hardware: Hardware, layout: Layout) -> b
     is_refitted = axes is not None and Layout(axes).size != hardware.count
     is_free = (
         is_refitted
-        or bool(config.run.train_batch_tokens or config.run.init_from)
+        or bool(config.run.train_batch_tokens or config.run.init_from or config.model.declaration.has_groups)
         or layout.parts("layers") > 1
     )
     return is_free and not config.mesh.tokens_per_mb_per_replica
@@ -143,7 +148,7 @@ def _batched(config: Config, hardware: Hardware, layout: Layout) -> Plan:
     most = _most_rows(config, hardware, layout)
     parts = concurrent_micro_batches(config) if hardware.kind == "CPU" and layout.size == 1 else 1
     while True:
-        batching = Batching.of(layout.share(config.batch_size), most)
+        batching = Batching.of(layout.share(config.rows), most)
         if batching.count == 1 and parts > 1:
             batching = Batching(config.batch_size // parts, parts, concurrent=True)
         if hardware.kind == "CPU" and not config.mesh.recompute_grad:

@@ -25,13 +25,13 @@ class Numbers(NamedTuple):
     repetition_penalty: Any = 1.0
     top_k: Any = 0.0  # 0 is no limit.
     entmax: Any = 0.0
-    logprobs: Any = 0.0
+    logprobs: Any = 0.0  # The factor of the logits that they are taken from; 0 if they are not wanted.
     alternatives: Any = 0.0
 
     @classmethod
-    def of(cls, options: SamplingOptions, alternatives: int = 0) -> "Numbers":
+    def of(cls, options: SamplingOptions, alternatives: int = 0, is_tempered: bool = False) -> "Numbers":
         top_p, top_k = 1.0 if options.top_p is None else options.top_p, min(options.top_k or 0, _PRIME)
-        flags = options.entmax, options.logprobs, alternatives
+        flags = options.entmax, options.logprobs / (options.temperature if is_tempered else 1), alternatives
         return cls(options.temperature, top_p, options.repetition_penalty, top_k, *map(float, flags))
 
 
@@ -97,7 +97,10 @@ class Chooser:
             return tf.concat([tf.pad(tf.cast(ids, tf.float32), padding), tf.pad(values, padding)], 1)
 
         def found() -> tf.Tensor:
-            logprobs, none = tf.nn.log_softmax(logits), tf.zeros([logits.shape[0], SCORES - 1])
+            logprobs, none = (
+                tf.nn.log_softmax(logits * self._fed.logprobs),
+                tf.zeros([logits.shape[0], SCORES - 1]),
+            )
             others = _either(self._any.alternatives, lambda: likeliest(logprobs), lambda: none)
             return tf.concat([tf.gather(logprobs, tokens[:, None], batch_dims=1), others], 1)
 

@@ -172,7 +172,7 @@ class Engine:
         for place, sample in self._active.items():
             window, rule = sample.all_ids[-self._model.context :], self._rule_of(sample)
             fed["numbers"][place], fed["keys"][place] = (
-                Numbers.of(sample.options, sample.alternatives),
+                Numbers.of(sample.options, sample.alternatives, sample.is_tempered),
                 sample.key,
             )
             fed["ends"][place][: len(sample.prompt.end_ids)] = list(sample.prompt.end_ids)

@@ -64,6 +64,15 @@ class Prompts:
             list(prompt), ids, encoder.end_ids(True), is_continued=False, is_conversation=True
         )
 
+    def of_ids(self, ids: list[int], is_chat: bool) -> EncodedPrompt:
+        """For ids that were encoded earlier, from a conversation or from a text."""
+        plain = self.of(ids)
+        return (
+            plain._replace(end_ids=self._encoder.end_ids(True), is_continued=False, is_conversation=True)
+            if is_chat
+            else plain
+        )
+
     def encode(self, text: str) -> list[int]:
         if not self._has_warned and (token := self._encoder.control_token_in(text)):
             self._has_warned = True

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpt_mesh.data import bins
 from gpt_mesh.mesh.jit import JitMode
 from gpt_mesh.mesh.programs import Function, Programs
 from gpt_mesh.placement import packing
@@ -141,13 +142,13 @@ class Reader:
         width = self._width(
             max(packing.ROW_TOKENS * self.on_cpu, *(len(text.ids) for text in texts.values()))
         )
-        packs = [packing.pack([len(text.ids) for text in share], width) for share in shares]
+        packs = [bins.pack([len(text.ids) for text in share], width) for share in shares]
         # A CPU takes a few rows at a time, which needs less memory and fewer shapes. An accelerator takes all.
         count = power_of_two(max(map(len, packs)))
         count = min(count, max(1, packing.ROW_TOKENS // width)) if self.on_cpu else count
         for first in range(0, max(map(len, packs)), count):
             taken = [pack[first : first + count] for pack in packs]
-            packed = Store(count, self._width(max(map(packing.used, itertools.chain(*taken)))))
+            packed = Store(count, self._width(max(map(bins.used, itertools.chain(*taken)))))
             feeds = [packing.feeds_of(taken[x], shares[x], (count, packed.length)) for x in self.local_parts]
             packed.tensors = self.run(self._decoder.prefill, feeds)
             starts = {

@@ -17,6 +17,7 @@ class Sample:
     tokenizer: Tokenizer
     options: SamplingOptions
     alternatives: int = 0  # How many of the likeliest tokens to list at each place, with `options.logprobs`.
+    is_tempered: bool = False  # Whether its log-probabilities are those at its temperature.
     is_kept: bool = False  # Whether a later prompt is likely to go on from it, as in a chat.
     is_cancelled: bool = False  # Any thread may set it.
     ids: list[int] = field(default_factory=list)

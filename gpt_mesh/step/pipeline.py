@@ -63,14 +63,18 @@ class Pipeline:
         slices: Mapping[str, Any],
         batch_at: Callable[[tf.Tensor], dict[str, tf.Tensor]],
         scale: tf.Tensor,
+        count: Any,
     ) -> None:
-        """`batch_at` gives a micro-batch by its number."""
+        """`batch_at` gives a micro-batch by its number. The first `count` are taken, or one if that is 0."""
         self._graph, self._device, self._slices = graph, device, slices
         self._batch_at, self._scale = batch_at, scale
         self._axes = device.layout.axes_of("layers")
         self._stage, self._last = device.index(self._axes), device.layout.count(self._axes) - 1
-        self._count, self._shares_ends = graph.batching.count, shares_ends(device.layout)
-        self._slots = in_flight(self._last + 1, self._count)
+        self._count, self._shares_ends = (
+            tf.maximum(count, 1) if tf.is_tensor(count) else count,
+            shares_ends(device.layout),
+        )
+        self._slots = in_flight(self._last + 1, graph.batching.count)
 
         items = grouped(graph.graph.needed(graph.outputs), graph.outputs)
         self._outside = [item for item in items if not isinstance(item, LayerLoop)]
@@ -140,7 +144,9 @@ class Pipeline:
         outputs = [value_of(lowering, x) for x in graph.outputs]
         loss = graph.totals(self._device, outputs, self._batch_at(tick - self._last))
         dy = value_of(lowering, wanted[0]) if wanted else state.dy
-        return state._replace(dy=dy, totals=run.weights.gradients, loss=state.loss + counts * loss)
+        return state._replace(
+            dy=dy, totals=run.weights.gradients, loss=graph.added(state.loss, counts * loss)
+        )
 
     def _layers_backward(self, tick: tf.Tensor, state: _State) -> _State:
         (loop,), later = self._backward, self._last - self._stage

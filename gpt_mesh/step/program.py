@@ -49,7 +49,7 @@ class TrainStep:
     ) -> tf.Tensor:
         rows, axes = dict(inputs), self._storage.batch_axes
         scalars, key = Scalars.unpack(rows.pop("scalars")), rows.pop("rng_key")
-        first = device.index(axes) * device.layout.share(self._config.batch_size)
+        first = device.index(axes) * device.layout.share(self._config.rows)
         batch = self._graph.objective.prepare(
             rows | {"sequence_ids": first + tf.range(self._batching.size)}, key
         )
@@ -86,14 +86,15 @@ class TrainStep:
             return batch | key
 
         def lowered(batch: dict, weights: DeviceWeights) -> tuple[tf.Tensor, DeviceWeights]:
-            return self._graph.lower(device, weights, batch, scale), weights
+            return self._graph.lower(device, state, weights, batch, scale), weights
 
         def add(batch: dict, gradients: dict, cast: dict | None = None) -> tuple[tf.Tensor, DeviceWeights]:
             return lowered(batch, DeviceWeights(device, self._storage, state, gradients, cast))
 
+        needed = self._micro_batches(device, rows["weights"])
         if device.layout.axes_of("layers"):
-            return Pipeline(self._graph, device, state, part, scale).run()
-        if count == 1:
+            return Pipeline(self._graph, device, state, part, scale, needed).run()
+        if count == 1 and not tf.is_tensor(needed):
             return lowered(
                 {**rows, **key}, BucketedWeights(device, self._storage, state, self._graph.gradient_order)
             )
@@ -108,12 +109,21 @@ class TrainStep:
             loss, weights = add(part(index), gradients)
             # The next micro-batch waits for this one, or both would be in memory.
             with tf.control_dependencies(list(weights.gradients.values())):
-                return index + 1, total + loss, weights.gradients
+                return index + 1, self._graph.added(total, loss), weights.gradients
 
         zeros = {name: tf.zeros(self._graph.weights[name].slice_shape) for name in self._parameters}
         start = 0, tf.zeros([len(self._graph.outputs)]), zeros
-        _, loss, gradients = jit.loop(lambda index, *_: index < count, body, start)
+        _, loss, gradients = jit.loop(lambda index, *_: index < needed, body, start)
         return loss, DeviceWeights(device, self._storage, state, gradients)
+
+    def _micro_batches(self, device: Device, weights: tf.Tensor) -> Any:
+        """How many to take. Groups fill the first rows, and all devices go on for as long as any has some."""
+        count = self._batching.count
+        if not self._graph.objective.declared.has_groups:
+            return count
+        is_used = tf.reduce_any(tf.reshape(weights, [count, -1]) > 0, 1)
+        last = tf.reduce_max(tf.where(is_used, tf.range(1.0, count + 1), 0.0))
+        return tf.cast(device.max(last, self._storage.batch_axes), tf.int32)
 
     def _metrics(
         self, device: Device, totals: tf.Tensor, normalizer: tf.Tensor, gradients: dict, scalars: Scalars
@@ -125,13 +135,11 @@ class TrainStep:
         )
         squares = tf.concat([_squares(device, gradients[p.name], len(p.layers)) for p in parameters], 0)
         squares /= tf.constant(copies, tf.float32)
-        totals *= layout.count(layout.axes_of("batch", "sequence")) / layout.size
-        parts = [totals, scalars.stop, tf.reduce_sum(squares), squares[: len(self._logged)]]
-        totals, stop, square, squares = device.sum_each(parts, [layout.split_axes] * len(parts))
-        means, (norm, norms) = (
-            totals / normalizer,
-            (tf.sqrt(x) / scalars.loss_scale for x in (square, squares)),
-        )
+        share = layout.count(layout.axes_of("batch", "sequence")) / layout.size
+        parts = [totals * share, scalars.stop, tf.reduce_sum(squares), squares[: len(self._logged)]]
+        sums, stop, square, squares = device.sum_each(parts, [layout.split_axes] * len(parts))
+        means = self._graph.either(sums / normalizer, lambda: device.max(totals, layout.split_axes))
+        norm, norms = (tf.sqrt(x) / scalars.loss_scale for x in (square, squares))
         return Metrics(means[0], stop, norm, tf.concat([means[1:], norms], 0))
 
     def _update(

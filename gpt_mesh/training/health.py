@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpt_mesh.checkpoint.source import Progress
+from gpt_mesh.config import ModelSettings
+from gpt_mesh.config.objective import PROMPTS
 
 MOST_BAD_STEPS = 10
 _HIGHEST_LOSS = 1000.0  # Even for a run that began above it.
@@ -22,12 +24,21 @@ class Health:
     lr: float = 0.0
 
     @classmethod
-    def of(cls, progress: Progress, metrics: dict[str, Any], n_vocab: int) -> "Health":
+    def of(cls, progress: Progress, metrics: dict[str, Any], model: ModelSettings) -> "Health":
         loss, norm, symptom = metrics["loss"], metrics["grad_norm"], ""
         was_skipped, first = not math.isfinite(loss + norm), progress.first_loss or 0
-        limit = min(2 * max(math.log(n_vocab), first) + 10, _HIGHEST_LOSS)
+        limit = 2 * max(math.log(model.vocab_size), first) + 10
+        limit = (
+            limit if model.declaration.has_groups else min(limit, _HIGHEST_LOSS)
+        )  # IPO's may start far above.
         bad_steps = progress.bad_steps + 1 if was_skipped or loss > limit else 0
-        if progress.eval_loss is not None and not progress.eval_loss <= _HELD_OUT_FACTOR * limit:
+        # A reward has any scale, and says nothing of the weights' health.
+        is_judged = model.declaration.records != PROMPTS
+        if (
+            is_judged
+            and progress.eval_loss is not None
+            and not progress.eval_loss <= _HELD_OUT_FACTOR * limit
+        ):
             was_skipped, symptom = False, f"the held-out loss is {progress.eval_loss:.4g}"
         if bad_steps:
             symptom = f"the loss is {loss:.4g} and the gradient norm {norm:.4g}"

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpt_mesh.console import note
 from gpt_mesh.data import Batch
+from gpt_mesh.errors import Halt, InputError
 from gpt_mesh.training import signals
 from gpt_mesh.training.hooks.observer import Observer
 from gpt_mesh.training.hooks.user import UserHooks
@@ -26,6 +27,7 @@ class Loop:
     metrics: dict[str, Any] = field(default_factory=dict)  # The latest step's.
     received: int | None = None  # The signal that stopped it.
     was_cut_short: bool = False  # By a signal or by the time, with steps left to take.
+    _halt: Halt | None = None
 
     def run(self) -> None:
         """Runs until `last_step`, the end of the data or a stop."""
@@ -42,12 +44,19 @@ class Loop:
                 self.received = caught[0] if caught else signal.SIGTERM
             for end in [hook.end for hook in self.hooks] + [hook.end for hook in self.users.hooks]:
                 end()
+        if self._halt:
+            step = state.progress.step
+            raise InputError(
+                f"{self._halt}" + f" Step {step} is saved, and the same command goes on from it." * bool(step)
+            )
 
     def take_steps(self, asks_to_stop: Callable[[], bool] = lambda: False) -> bool:
         """Returns whether it was asked to stop, here or in another process."""
         state, trainer, intervals = self.state, self.state.trainer, Intervals.of(self.state.config)
         # All processes must queue alike, though their hooks may differ.
-        (always_waits,) = state.mesh.sum_over_processes(self.users.needs_weights)
+        (always_waits,) = state.mesh.sum_over_processes(
+            self.users.needs_weights or any(hook.needs_weights for hook in self.hooks)
+        )
         was_asked = is_stopping = False
         while trainer.queued_steps or (state.progress.step < self.last_step and not is_stopping):
             if not trainer.queued_steps:
@@ -66,7 +75,12 @@ class Loop:
     def _queue(self, stop: bool) -> None:
         trainer, started = self.state.trainer, time.perf_counter()
         done = self.state.progress.step + trainer.queued_steps
-        if batch := next(self.batches, None):
+        try:
+            batch = next(self.batches, None)
+        except Halt as halt:
+            self._halt, self.last_step = halt, done
+            return
+        if batch:
             trainer.queue(Call(batch, done, stop, time.perf_counter() - started))
         else:
             note(f"The input_fn's dataset ended at step {done}. For more steps, make it repeat().")
@@ -74,7 +88,12 @@ class Loop:
 
     def _after(self, result: Result) -> None:
         own = self.state.count(result)
-        self.metrics = own | {key: x for hook in self.hooks for key, x in hook.measure(own).items()}
+        self.metrics = dict(own)
+        for hook in self.hooks:
+            try:
+                self.metrics |= hook.measure(own)
+            except Halt as halt:
+                self._halt, self.last_step = halt, own["step"]
         self.state.judge(self.metrics)
         try:
             self.users.add_to(self.metrics)

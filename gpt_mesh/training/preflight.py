@@ -26,7 +26,7 @@ def train_steps(inputs: Inputs) -> int:
 
 def step_config(inputs: Inputs) -> Config:
     """What a step is planned from: with the length as `train_steps`, and `pack_examples` as the data needs it."""
-    config = inputs.config.replace(train_steps=train_steps(inputs))
+    config = inputs.planned().replace(train_steps=train_steps(inputs))
     with contextlib.suppress(InputError):  # An input_fn needs no data that can be read.
         return config.replace(pack_examples=bool(config.data.datasets) and inputs.data.corpus.is_packed)
     return config
@@ -35,6 +35,10 @@ def step_config(inputs: Inputs) -> Config:
 def check(inputs: Inputs, has_input_fn: bool = False) -> None:
     config, run = inputs.config, inputs.config.run
     inputs.require_plugins("objective")
+    config.model.refuse_idle(config.given)
+    inputs.check_companion()
+    if has_input_fn and config.model.declaration.has_groups:
+        raise InputError(f"input_fn: the objective {config.objective} reads records. Give them as datasets.")
     if inputs.source and inputs.resumes:
         settings.resumed(config, inputs.source)  # A stored run may be opened with a shorter context.
         settings.check_origins(config, inputs.source)

@@ -22,6 +22,7 @@ from gpt_mesh.planning.machine import Machine
 from gpt_mesh.planning.plan import make_plan
 from gpt_mesh.planning.precision import with_safe_precision
 from gpt_mesh.training import ending, folder, history, preflight, summary
+from gpt_mesh.training.grouped import Grouped
 from gpt_mesh.training.hooks import metrics_log, utilization
 from gpt_mesh.training.hooks.deadline import Deadline
 from gpt_mesh.training.hooks.display import Display
@@ -74,9 +75,11 @@ class Run:
             )
             if self._is_chief:
                 folder.prepare(config, state.progress, self._plan.config.run.train_steps)
-            batches = held.enter_context(contextlib.closing(self._batches(state, input_fn)))
+            grouped = [Grouped(state, inputs.data.corpus)] if config.model.declaration.has_groups else []
+            batches = grouped[0].batches() if grouped else self._batches(state, input_fn)
+            held.callback(batches.close)
             held.callback(self._saver.wait)
-            hooks = [*self._evaluations(state, last_step), Save(state, self._saver, last_step)]
+            hooks = [*grouped, *self._evaluations(state, last_step), Save(state, self._saver, last_step)]
             hooks += [*(self._watchers(state, last_step) if self._is_chief else []), Deadline(state, started)]
             if config.run.steps_per_sample:
                 hooks.append(PrintSample(state.model, config.run.steps_per_sample, last_step))
@@ -133,13 +136,15 @@ class Run:
             for task in run.benchmarks
         ]
         has_loss = run.eval_steps and run.eval_interval and self.inputs.data.has_held_out
-        if has_loss and (columns := model.scorer.objective.declared.columns):
+        declared = model.scorer.objective.declared
+        if has_loss and not declared.has_groups and (columns := declared.columns):
             state.note(f"The held-out data has no {', '.join(columns)}, so it is not evaluated.")
         elif has_loss:
             hooks.insert(0, Evaluate(model, "loss", run.eval_interval, last_step, self.evaluations))
             if run.init_from and not state.progress.step:
-                state.begin_at(loss := hooks[0].run()["loss"])
-                state.note(f"step 0/{last_step} | eval_loss {loss:.4f}")
+                state.begin_at((result := hooks[0].run(0))["loss"])
+                shown = declared.headline or "loss"
+                state.note(f"step 0/{last_step} | eval_{shown} {result[shown]:.4f}")
         elif run.eval_steps and run.steps_per_eval and not hooks:
             state.note(
                 "There is no held-out data, so steps_per_eval has nothing to evaluate. Set eval_datasets."
@@ -152,7 +157,7 @@ class Run:
         plot = LossPlot(path, every)
         plot.recall(history.outline(files.join(path, metrics_log.NAME), state.progress))
         hooks: list[Observer] = [Display(step, last_step), EventFile(path, step, every), plot]
-        if peak := utilization.peak_of(self._plan):
+        if (peak := utilization.peak_of(self._plan)) and not config.model.declaration.has_groups:
             hooks.append(utilization.Utilization(config.model, peak))
         if watching.wandb_project:
             hooks.append(WeightsAndBiases(config))

@@ -43,7 +43,8 @@ class TrainState:
             self.note(f"Changed since the checkpoint: {', '.join(changes)}")
         self.model, self.mesh = loaded.Model(inputs, placed, trains=True), placed.mesh
         self.variables = {**placed.weights, **slots}  # All that a checkpoint stores.
-        self.trainer = Trainer(plan.graph, self.mesh, self.variables, boundaries)
+        _, beside = self.model.companion or (None, {})
+        self.trainer = Trainer(plan.graph, self.mesh, {**self.variables, **beside}, boundaries)
         self._go_to(upgrade.with_best(self.resumed) if self.resumed else Progress())
 
     @property
@@ -100,7 +101,7 @@ class TrainState:
             self._rank(metrics["eval_loss"])
         if self.health.has_diverged():  # This step was queued already.
             return
-        self.health = Health.of(self.progress, metrics, self.config.model.vocab_size)
+        self.health = Health.of(self.progress, metrics, self.config.model)
         self._update(bad_steps=self.health.bad_steps)
         if not math.isfinite(metrics["loss"] + metrics["grad_norm"]) and not self.health.has_diverged():
             self.note(f"Step {self.progress.step} changed nothing: {self.health.symptom}.")

@@ -4,6 +4,7 @@ import math
 
 from gpt_mesh.checkpoint.hugging_face.config import config_of
 from gpt_mesh.config import Config
+from gpt_mesh.config.objective import PROMPTS
 from gpt_mesh.errors import InputError
 from gpt_mesh.inputs import Inputs
 from gpt_mesh.planning import advice
@@ -25,14 +26,17 @@ def describe(inputs: Inputs, plan: Plan, has_input_fn: bool, step: int, last_ste
     sequences = (last_step - step) * config.batch_size
     epochs = "" if has_input_fn else f", {sequences / inputs.data.corpus.sequences_per_epoch:,.2f} epochs"
     warmup = f"; warm-up to step {config.optimizer.warmup_steps:,}" * (step < config.optimizer.warmup_steps)
+    batch = f"{config.batch_size} x {config.model.n_ctx} tokens{micro}, {(last_step - step) * tokens:,} tokens in all"
+    if (declared := config.model.declaration).has_groups:
+        batch = f"{config.batch_size} {declared.records}, packed into rows of {config.model.n_ctx} tokens"
     lines = {
         "devices": f"{plan.hardware.name}, {plan.precision}",
         "mesh": f"{plan.layout.mesh_shape}, layout {str(plan.layout) or 'none'}",
         "model": f"{config.run.init_from or config.name}, {plan.estimate.parameters:,} parameters{trains}",
         "data": ("input_fn" if has_input_fn else inputs.data.corpus.description)
         + (f"; tokenizer {tokenizer.name}" if tokenizer else ""),
-        "steps": f"{last_step - step:,} of {config.batch_size} x {config.model.n_ctx} tokens{micro}, "
-        f"{(last_step - step) * tokens:,} tokens in all{epochs}{warmup}",
+        "learns": _learns(config),
+        "steps": f"{last_step - step:,} of {batch}{epochs}{warmup}",
         "rate": config.run.init_from and _rate(config),
         "saves": config.run.init_from and _saves(inputs),
         "folder": config.model_path + origin,
@@ -40,6 +44,18 @@ def describe(inputs: Inputs, plan: Plan, has_input_fn: bool, step: int, last_ste
         "speed": advice.cost_of_determinism(plan),
     }
     return "\n".join(f"{label:8} {text}" for label, text in lines.items() if text)
+
+
+def _learns(config: Config) -> str | None:
+    model, declared = config.model, config.model.declaration
+    parts = [f"by the objective {config.objective}"] * bool(declared.has_groups or declared.companion)
+    if declared.records == PROMPTS:
+        most = min(model.rollout_tokens, model.n_ctx)
+        names = " + ".join(name for name, _ in model.rewards)
+        parts.append(f"{names}, for {model.rollouts} replies of up to {most} tokens to each prompt")
+    if declared.companion:
+        parts.append(f"{declared.companion} {config[declared.companion] or 'the model without its adapters'}")
+    return "; ".join(parts)
 
 
 def _rate(config: Config) -> str:

@@ -56,7 +56,7 @@ class Trainer:
         self._queued: deque[_Queued] = deque()
         self._finished_at = 0.0
 
-        size, share = self._config.batch_size, mesh.layout.share(self._config.batch_size)
+        size, share = self._config.rows, mesh.layout.share(self._config.rows)
         firsts = [mesh.layout.index(number, graph.storage.batch_axes) * share for number in mesh.local]
         spans = [range(first, min(first + share, size)) for first in firsts]
         self.local_rows = sorted({row for span in spans for row in span}) or [0]  # Of a step's whole batch.
@@ -108,9 +108,9 @@ class Trainer:
 
     def _feeds(self, batch: Batch, scalars: Scalars) -> list[dict[str, np.ndarray]]:
         """One step's inputs, for each local device."""
-        columns = {name: x for name, x in batch.items() if name != "firsts"}
+        columns = {name: x for name, x in batch.items() if name not in ("firsts", "shared")}
         if self._boundary_columns:
-            found = self._boundaries.columns(batch["ids"][:, :-1], batch.get("firsts"))
+            found = self._boundaries.columns(batch["ids"][:, :-1], batch.get("firsts"), batch.get("shared"))
             columns |= {name: found[name] for name in self._boundary_columns}
         common = {
             "rng_key": np.array(key_of(self._config.run.seed, scalars.number), np.int32),

@@ -21,6 +21,8 @@ def workload_of(plan: Plan, corpus: Corpus | None) -> Workload:
     rows = config.run.eval_steps * config.run.eval_batch_size
     rows = min(rows, corpus.held_out_sequences) if corpus else rows
     saves = times(every.save or steps)
+    # A pass of the engine draws a token for each of its rows.
+    passes = -(-config.rows // config.run.predict_batch_size) * config.model.declaration.reply_tokens
     if rows and every.evaluate:  # An evaluation is saved if it is the best so far, as most are.
         saves += times(every.evaluate) - times(math.lcm(every.save or steps, every.evaluate))
     # Frozen weights are written once.
@@ -29,6 +31,6 @@ def workload_of(plan: Plan, corpus: Corpus | None) -> Workload:
     return Workload(
         steps=steps,
         evaluated_rows=times(every.evaluate) * rows,
-        sampled_tokens=times(every.sample) * SamplingOptions.max_new_tokens,
+        sampled_tokens=times(every.sample) * SamplingOptions.max_new_tokens + steps * passes,
         saved_bytes=sum(count * x.dtype.size * math.prod(x.shape) for x, count in stored),
     )

@@ -211,9 +211,9 @@ def test_the_sources_of_a_mixture_share_the_key_columns():
         },
     ],
 )
-def test_preferences_are_refused_and_their_chosen_answers_can_be_learned(saved, record):
+def test_supervised_tuning_refuses_preferences_and_can_learn_their_chosen_answers(saved, record):
     for columns in {}, {"chosen": "chosen"}:
-        with pytest.raises(InputError, match=r"not supported yet.*columns\.completion=chosen"):
+        with pytest.raises(InputError, match=r"objective.preference"):
             examples(saved(record), **columns)
     (found,), lines = examples(saved(record), completion="chosen")
     assert (found.messages, counts(lines)) == ([USER, REPLY], ['other columns ("rejected") of records: 1'])

@@ -7,15 +7,15 @@ from reference import Reference
 from support import perturbed, random_ids, small, weights_of
 
 from gpt_mesh import Estimator
-from gpt_mesh.placement import packing
+from gpt_mesh.data import bins
 
 
 def test_each_text_gets_a_place_of_its_own_and_little_is_padding():
     lengths = [*np.random.default_rng(0).integers(20, 120, 1000), 256, 300]
-    rows = packing.pack(lengths, 256)
+    rows = bins.pack(lengths, 256)
     assert sorted((x.text, x.stop - x.start) for row in rows for x in row) == list(enumerate(lengths))
     assert all([x.start for x in row] == [0] + [x.stop for x in row[:-1]] for row in rows)
-    assert [packing.used(row) for row in rows if packing.used(row) > 256] == [300]
+    assert [bins.used(row) for row in rows if bins.used(row) > 256] == [300]
     assert sum(lengths) > 0.97 * 256 * len(rows)
 
 

@@ -3,7 +3,8 @@
 import math
 import random
 
-from support import DROPOUT, register_plugins, small
+from support import DROPOUT, register_plugins, small, trained
+from vocabularies import write_records
 
 from gpt_mesh import InputError
 from gpt_mesh.config.layout import find_clash
@@ -52,6 +53,16 @@ OBJECTIVES = [
     {},
     {"objective": "focal", "branches": "attention,mlp,squared"},
 ]
+PAIRS = [{"prompt": "a" * n, "chosen": "bc"[: 1 + n % 2], "rejected": "d"} for n in range(1, 8)]
+TEXTS = [{"prompt": pair["prompt"], "completion": "bcd"} for pair in PAIRS]
+REWARD = {"reward": "vowels", "rollouts": 6, "rollout_tokens": 6}
+POST_TRAINING = [
+    (TEXTS, REWARD | {"kl_weight": 0.1, "rollout_temperature": 1.5}),
+    (PAIRS, {}),
+    (TEXTS, {"teacher": "teacher", "distill_beta": 0.5}),
+    (TEXTS, REWARD),
+    (PAIRS, {"preference_loss": "simpo"}),
+]
 
 
 def is_compiled(seed):
@@ -77,13 +88,31 @@ def draw(seed):
         **TUNINGS[seed % len(TUNINGS)],
         **OBJECTIVES[seed % len(OBJECTIVES)],
     }
+    return numbers, _placement(seed, rng, numbers, is_staged(seed))
+
+
+def draw_tuning(seed):
+    """The same for a run on records. It writes them, and the models that the run needs."""
+    rng, (records, keys) = random.Random(seed), POST_TRAINING[seed % len(POST_TRAINING)]
+    shape = dict(MODELS[(seed + seed // 4) % len(MODELS)])
+    # A second model cannot be staged.
+    stages = keys.get("preference_loss") == "simpo" or ("reward" in keys and "kl_weight" not in keys)
+    placement = _placement(seed, rng, shape, stages)
+    trained(**shape, model_path="base")
+    trained(architecture="gemma2", n_embd=24, n_head=3, model_path="teacher")
+    data = {"datasets": write_records("data.jsonl", records), "init_from": "base", "eval_steps": 0}
+    return {**shape, **data, **keys, **rng.choice([{}, LORA]), "train_batch_size": 3, "lr": 0.003}, placement
+
+
+def _placement(seed, rng, numbers, stages):
+    """It may make the model shallower."""
     meshes = MESHES
     if is_compiled(seed):  # Compiling takes time for each layer on each device.
-        repeats = len(numbers.get("attention_types", ["global"])) if is_staged(seed) else 1
+        repeats = len(numbers.get("attention_types", ["global"])) if stages else 1
         numbers["n_layer"], meshes = 2 * repeats, [mesh for mesh in MESHES if math.prod(mesh) <= 4]
     while True:
         axes = dict(zip("xyz", rng.choice(meshes), strict=False))
-        rules = [("layers", rng.choice(list(axes)))] * is_staged(seed)
+        rules = [("layers", rng.choice(list(axes)))] * stages
         for name in ["batch"] * rng.randrange(2) + rng.sample(NAMES, rng.randint(1, len(NAMES))):
             rule = name, rng.choice(list(axes))
             if name not in dict(rules) and not find_clash((*rules, rule)):
@@ -94,13 +123,13 @@ def draw(seed):
             "layout": ",".join(f"{name}:{axis}" for name, axis in rules),
             "tokens_per_mb_per_replica": rng.choice([None, 16, 32]),
             "recompute_grad": rng.random() < 0.5,
-            "scan_layers": rng.random() < 0.5 or is_staged(seed),
+            "scan_layers": rng.random() < 0.5 or stages,
             "shard_state": rng.choice(["none", "optimizer", "all"]),
         }
-        if is_staged(seed) and axes[dict(rules)["layers"]] == 1:
+        if stages and axes[dict(rules)["layers"]] == 1:
             continue
         try:
             small(**numbers, **placement)
         except InputError:  # An axis that does not divide its dimension.
             continue
-        return numbers, placement
+        return placement

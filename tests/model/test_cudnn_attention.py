@@ -49,11 +49,13 @@ def program(shape=SHAPE, dtype=tf.bfloat16, extra=None, **options):
     q, k, v, dy = (graph.input(name, each, dtype) for name, each in dims.items())
     positions = graph.input("positions", [b, s], tf.int32)
     extras = {
-        "starts": graph.input("starts", [b, s], tf.int32),
+        "starts": {"starts": graph.input("starts", [b, s], tf.int32)},
         "learned": (graph.input("learned", [h, slots, f], dtype),) * 2,
         "dropout": (0.1, graph.constant([1], tf.int32), graph.coordinates(b)),
     }
-    options = {"scale": SCALE, "in_order": True, **options} | ({extra: extras[extra]} if extra else {})
+    options = {"scale": SCALE, "in_order": True, **options} | (
+        {extra.replace("starts", "bounds"): extras[extra]} if extra else {}
+    )
     out = ops.softmax_attention(q, k, v, positions, **options)
     outputs = [out, *out.operation.gradient([dy])[:3]]
 

@@ -10,6 +10,7 @@ from typing import IO
 
 import filelock
 
+from gpt_mesh.config.objective import EXAMPLES, PREFERENCES, PROMPTS
 from gpt_mesh.console import ProgressBar
 from gpt_mesh.data.cache import cache_path, identity
 from gpt_mesh.data.formats import examples
@@ -18,11 +19,24 @@ from gpt_mesh.data.prepare.holdout import key_of
 from gpt_mesh.documents.conversations import Conversation, Pair
 from gpt_mesh.documents.examples import read_examples
 from gpt_mesh.documents.inputs import Input
+from gpt_mesh.documents.preferences import read_preferences
+from gpt_mesh.documents.prompt_records import read_prompt_records
 from gpt_mesh.documents.reading import BrokenInput, Reading, ReadOptions
 from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import Tokenizer
-from gpt_mesh.tokenizer.examples import encode_examples, encoding_key
+from gpt_mesh.tokenizer.examples import (
+    EncodedRecord,
+    encode_examples,
+    encode_preferences,
+    encode_prompts,
+    encoding_key,
+)
 
+_KINDS: dict[str, tuple[Callable[..., Iterator], Callable[..., Iterator[EncodedRecord]]]] = {
+    EXAMPLES: (read_examples, encode_examples),
+    PREFERENCES: (read_preferences, encode_preferences),
+    PROMPTS: (read_prompt_records, encode_prompts),
+}
 _Write = Callable[[IO[bytes]], None]
 # What the cache could not take, by the path that it would have had. These last as long as the process.
 _temporary: dict[str, Records] = {}
@@ -70,12 +84,13 @@ def _store(path: str, write: _Write) -> Records:
 def _encode(
     name: str, sources: Sequence[Input], tokenizer: Tokenizer, options: ReadOptions, file: IO[bytes]
 ) -> None:
-    reading, read = Reading(options), options.examples_reader or read_examples
+    reading, (read, encode) = Reading(options), _KINDS[options.records]
+    read = options.examples_reader or read
 
     def records() -> Iterator[RecordIds]:
         found = None
         with ProgressBar("tokenizing", sum(source.size or 0 for source in sources)) as progress:
-            for found in encode_examples(read(sources, reading), tokenizer, reading.tally):
+            for found in encode(read(sources, reading), tokenizer, reading.tally):
                 yield RecordIds(_key(found.record), found.examples, found.is_chat)
                 if reading.bytes_read > progress.n:
                     progress.reach(reading.bytes_read)

@@ -16,6 +16,7 @@ from gpt_mesh.ops.elementwise import soft_cap_slope, soft_capped
 
 _MASKED = -1e30
 NEVER = 2**30  # The position of a key that no query sees. Learned keys have negative ones, which all see.
+_OF_QUERIES = ("positions", "starts", "origins", "prefixes")
 CPU_BLOCK, _ACCELERATOR_BLOCK = 256, 1024
 _MOST_SHAPES = 8  # Each length of keys is another kernel to compile, so lengths are rounded up to a few.
 
@@ -175,7 +176,7 @@ def _cut(x: tf.Tensor, along: int, start: int, stop: int) -> tf.Tensor:
 def _cut_where(
     where: dict[str, tf.Tensor], start: int, stop: int, first: int, last: int
 ) -> dict[str, tf.Tensor]:
-    queries = {name: _cut(x, 1, start, stop) for name, x in where.items() if name in ("positions", "starts")}
+    queries = {name: _cut(x, 1, start, stop) for name, x in where.items() if name in _OF_QUERIES}
     keys = {
         name: _cut(x, x.shape.rank - 1, first, last)
         for name, x in where.items()
@@ -200,7 +201,7 @@ def _masked(
     positions, keys = where["positions"][:, None, None, :, None], where["keys"]
     scores = _ungrouped(tf.cast(scores, tf.float32), scores.shape[2] // positions.shape[3]) * options.scale
     scores = soft_capped(scores, options.softcap)
-    seen = (_seen_before if options.causal else _seen_around)(positions, where, options.window)
+    seen = (seen_before if options.causal else _seen_around)(positions, where, options.window)
     keep = 1.0
     if options.rate:
         rows, heads = (
@@ -212,14 +213,17 @@ def _masked(
     return tf.where(seen, scores, _MASKED), keep
 
 
-def _seen_before(positions: tf.Tensor, where: dict[str, tf.Tensor], window: int | None) -> tf.Tensor:
-    keys = where["keys"]
+def seen_before(positions: tf.Tensor, where: dict[str, tf.Tensor], window: int | None) -> tf.Tensor:
+    keys = placed = where["keys"]
     seen = keys <= positions
-    if window:
-        seen &= (keys > positions - window) | (keys < 0)
-    if "starts" in where:
+    if "prefixes" in where:
+        starts, origins, prefixes = (where[name][:, None, None, :, None] for name in _OF_QUERIES[1:])
+        moved = keys - prefixes + origins  # Where a shared key would stand if this text had its own copy.
+        is_shared = (keys >= prefixes) & (moved < starts)
+        seen, placed = seen & ((keys >= starts) | is_shared | (keys < 0)), tf.where(is_shared, moved, keys)
+    elif "starts" in where:
         seen &= (keys >= where["starts"][:, None, None, :, None]) | (keys < 0)
-    return seen
+    return seen & ((placed > positions - window) | (keys < 0)) if window else seen
 
 
 def _seen_around(positions: tf.Tensor, where: dict[str, tf.Tensor], window: int | None) -> tf.Tensor:

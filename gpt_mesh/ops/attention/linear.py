@@ -4,8 +4,11 @@ Inside a chunk, queries meet keys. Of all earlier chunks they meet only the sum 
 values, so time and memory grow with the context and not its square.
 """
 
+from collections.abc import Mapping
+
 from gpt_mesh.config.layout import Layout
 from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.ops.attention.blockwise import seen_before
 from gpt_mesh.ops.operation import Cost, slice_size, spec_of
 from gpt_mesh.ops.rename import rename
 from gpt_mesh.ops.slicewise import Slicewise
@@ -22,13 +25,15 @@ def linear_attention(
     *,
     in_order: bool,
     causal: bool = True,
-    starts: mtf.Tensor | None = None,
+    bounds: Mapping[str, mtf.Tensor] | None = None,
 ) -> mtf.Tensor:
     """A key's weight is softmax(q) . exp(k), over the sum of those. The arguments are those of `attention`."""
     # A running sum needs the whole sequence, so it goes by names that no layout splits.
-    q, *where = (rename(x, "sequence", "all_queries") for x in (q, positions, starts) if x is not None)
+    q, *where = (rename(x, "sequence", "all_queries") for x in (q, positions, *(bounds or {}).values()))
     k, v = (rename(x, "memory_length", "all_keys") for x in (k, v))
-    function = (_chunked if in_order else _direct) if causal else _both_ways
+    function = (
+        (_chunked if in_order and "prefixes" not in (bounds or {}) else _direct) if causal else _both_ways
+    )
     y = _LinearAttention(function, [q, k, v, *where], [spec_of(q)]).outputs[0]
     return rename(y, "all_queries", "sequence")
 
@@ -53,14 +58,12 @@ def _normalized(sums: tf.Tensor, dtype: tf.DType) -> list[tf.Tensor]:
 
 
 def _direct(
-    q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, positions: tf.Tensor, starts: tf.Tensor | None = None
+    q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, positions: tf.Tensor, *bounds: tf.Tensor
 ) -> list[tf.Tensor]:
-    """For a few queries at any positions, as in sampling."""
-    dtype, keys = q.dtype, tf.range(k.shape[2])
+    """For a few queries at any positions, as in sampling, or for texts that share their start."""
+    dtype, where = q.dtype, dict(zip(("starts", "origins", "prefixes"), bounds, strict=False))
+    seen = seen_before(positions[:, None, None, :, None], where | {"keys": tf.range(k.shape[2])}, None)
     q, k, v = _features(q, k, v)
-    seen = keys <= positions[:, None, None, :, None]
-    if starts is not None:
-        seen &= keys >= starts[:, None, None, :, None]
     weights = tf.where(seen, tf.einsum("bhgqf,bhkf->bhgqk", q, k), 0.0)
     return _normalized(tf.einsum("bhgqk,bhkv->bhgqv", weights, v), dtype)
 

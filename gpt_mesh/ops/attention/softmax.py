@@ -3,6 +3,7 @@
 Devices that hold different keys of the same queries combine their results through each query's log-sum-exp.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from gpt_mesh.config.layout import Axes, Layout
@@ -26,23 +27,21 @@ def softmax_attention(
     causal: bool = True,
     softcap: float | None = None,
     window: int | None = None,
-    starts: mtf.Tensor | None = None,
+    bounds: Mapping[str, mtf.Tensor] | None = None,
     learned: tuple[mtf.Tensor, mtf.Tensor] | None = None,
     dropout: tuple[float, mtf.Tensor, mtf.Tensor] | None = None,
 ) -> mtf.Tensor:
     """q is [batch, heads, group, sequence, features]; k and v are [batch, heads, memory_length, features].
 
-    A query sees the keys from `starts` to `positions` (both [batch, sequence]), at most `window` of
+    A query sees the keys up to its position that `bounds` allow, as in `Tokens`, at most `window` of
     them, and all `learned` ones [heads, slots, features]. `in_order` promises that query i is at
     position i, which lets masked blocks be skipped. `dropout` is the rate, the key and the global rows.
 
     Unless it is `causal`, it also sees the later keys that have the same start, at most `window` of them.
     """
-    tensors = {"q": q, "k": k, "v": v, "positions": positions}
-    if starts is not None:
-        tensors["starts"] = starts
-        if not causal:
-            tensors["key_starts"] = rename(starts, "sequence", "memory_length")
+    tensors = {"q": q, "k": k, "v": v, "positions": positions, **(bounds or {})}
+    if "starts" in tensors and not causal:
+        tensors["key_starts"] = rename(tensors["starts"], "sequence", "memory_length")
     if learned:
         tensors["learned_k"], tensors["learned_v"] = learned
     if dropout:
@@ -95,7 +94,7 @@ class _Attention(Operation):
         q = self.tensors["q"]
         shape = tuple(slice_size(layout, [dim]) for dim in q.shape.dims)
         return (
-            not (self.slots or self.options.rate)  # No learned keys, and no dropout.
+            not (self.slots or self.options.rate or "prefixes" in self.tensors)
             and self.is_aligned(layout)
             and self._sequence.size == self._memory.size
             and cudnn.usable(self.options, shape, q.dtype, "starts" in self.tensors)

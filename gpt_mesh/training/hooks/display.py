@@ -58,8 +58,11 @@ class Display(Observer):
             if step > self._first
             else None
         )
+        shown = "".join(
+            f"{key} {metrics[key]:.3f} | " for key in ("reward", "reward_accuracy") if key in metrics
+        )
         return (
             f"step {step}/{self._last_step} | loss {metrics['loss']:.4f} | norm {metrics['grad_norm']:.2f} | "
-            f"lr {metrics['lr']:.1e} | {speed:,.0f} tok/s | data {wait * 1e3:.1f} ms | "
+            f"{shown}lr {metrics['lr']:.1e} | {speed:,.0f} tok/s | data {wait * 1e3:.1f} ms | "
             f"{'?' if left is None else tqdm.format_interval(left)} left"
         )

@@ -6,6 +6,8 @@ from typing import Any
 class Observer:
     """It may use the weights only at steps where the loop pauses anyway, which `Intervals` names."""
 
+    needs_weights = False  # If it does at every step, no step is queued ahead.
+
     def measure(self, metrics: dict[str, Any]) -> dict[str, Any]:
         """More metrics, given only the step's own."""
         return {}
