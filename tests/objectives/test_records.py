@@ -26,7 +26,8 @@ def text(ids):
 
 
 def records_of(records, **keys):
-    save_base()
+    if not Path("base").exists():
+        save_base()
     corpus = Inputs.of(config(records, **keys)).data.corpus
     return corpus.records(0, corpus.sequences_per_epoch, n_vocab=257)
 
