@@ -47,10 +47,10 @@ def interleave(contenders: list[Contender], rounds: int) -> None:
                 contender.rates.append(_answer(contender, process, log)["rate"])
 
 
-def print_table(title: str, contenders: list[Contender]) -> None:
+def print_table(title: str, contenders: list[Contender], unit: str = "tokens/s") -> None:
     """The ratio is the first contender's median over each one's."""
     on_gpu = any(each.device_bytes for each in contenders)
-    header = f"{'':24}{'tokens/s':>10}{'min':>10}{'max':>10}{'ratio':>8}{'peak GB':>9}"
+    header = f"{'':24}{unit:>10}{'min':>10}{'max':>10}{'ratio':>8}{'peak GB':>9}"
     print(f"\n{title}\n{header}" + f"{'GPU GB':>9}" * on_gpu)
     for each in contenders:
         rates = "".join(
