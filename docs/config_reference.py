@@ -5,10 +5,10 @@ import typing
 from collections.abc import Iterable
 
 from gpt_mesh.config import legacy
+from gpt_mesh.config.architectures import ARCHITECTURES
 from gpt_mesh.config.config import GROUPS
 from gpt_mesh.config.declare import show
 from gpt_mesh.config.layout import TENSORS
-from gpt_mesh.config.model import ARCHITECTURES
 
 _OPENING = """\
 # Config reference

@@ -8,14 +8,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+import numpy as np
+
 from gpt_mesh import ops
 from gpt_mesh.checkpoint import adapters, lookup
 from gpt_mesh.checkpoint.hugging_face import HuggingFaceModel, safetensors
-from gpt_mesh.checkpoint.source import DamagedError, Source
+from gpt_mesh.checkpoint.source import DamagedError, Source, whole_region
 from gpt_mesh.checkpoint.vocabulary import Grown
 from gpt_mesh.config import Config
 from gpt_mesh.console import note
-from gpt_mesh.errors import RunError
+from gpt_mesh.errors import InputError, RunError
 from gpt_mesh.evaluation.continuations import Continuations
 from gpt_mesh.evaluation.scorer import Scorer
 from gpt_mesh.inputs import Inputs
@@ -23,6 +25,7 @@ from gpt_mesh.mesh.faults import plain_errors
 from gpt_mesh.mesh.programs import Mesh, State
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.model.adapters import PARTS
+from gpt_mesh.ops.parameter import Packing
 from gpt_mesh.placement import PlacedModel, Storage
 from gpt_mesh.placement.boundaries import Boundaries
 from gpt_mesh.placement.companion import PREFIX, Companion
@@ -177,6 +180,8 @@ def place(
 def fill(model: PlacedModel, slots: State, inputs: Inputs) -> Source | None:
     """Restores the weights and `slots`, or initializes the weights. Returns the stored model that was used."""
     source = inputs.source and adapters.for_tuning(inputs.source, model.storage.tuning)
+    if model.packings and not source:
+        raise InputError("frozen_bits: quantizes a stored model, and this run has none. Set init_from=MODEL.")
     # Adapters and branches that the source lacks start afresh.
     has_new_branch = source and source.config.model.branches != model.settings.branches
     fresh = [
@@ -189,9 +194,26 @@ def fill(model: PlacedModel, slots: State, inputs: Inputs) -> Source | None:
     if inputs.source is None:
         return None
     stored = {name: variable for name, variable in model.weights.items() if name not in fresh}
-    return restore(
-        model, {**stored, **slots}, inputs.source, inputs.config.model_path if inputs.resumes else None
+    folder = inputs.config.model_path
+    used = restore(model, {**stored, **slots}, inputs.source, folder if inputs.resumes else None)
+    model.original = functools.partial(
+        _original, model.packings, model.storage.tuning, [used.reopened()], folder
     )
+    return used
+
+
+def _original(
+    packings: Mapping[str, Packing], tuning: ops.Tuning, sources: list[Source], run_folder: str, name: str
+) -> np.ndarray:
+    """From the model that was restored. Once that is gone, the run's own checkpoints have the same."""
+    shape = packings[name].shape
+    while True:
+        try:
+            return np.asarray(adapters.for_tuning(sources[-1], tuning).read(name, shape, whole_region(shape)))
+        except (InputError, OSError):
+            if (newest := lookup.newest_in(run_folder)) is None or newest.path == sources[-1].path:
+                raise
+            sources.append(newest)
 
 
 def restore(model: PlacedModel, state: State, source: Source, run_folder: str | None) -> Source:

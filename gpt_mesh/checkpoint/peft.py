@@ -43,11 +43,11 @@ def rows_name(module: str) -> str:
     return f"base_model.model.{module}.token_adapter.trainable_tokens_delta"
 
 
-def outputs_of(b: np.ndarray, place: TensorName, heads: int) -> np.ndarray:
-    """A view of peft's B [outputs, rank]: the rows of one projection, which may share a tensor with two others."""
-    if place.third is None:
+def outputs_of(b: np.ndarray, place: TensorName) -> np.ndarray:
+    """A view of peft's B [outputs, rank]: the rows of one projection, which may share a tensor with others."""
+    if not place.share:
         return b
-    return b.reshape(heads if place.by_head else 1, 3, -1, b.shape[-1])[:, place.third]
+    return b.reshape(place.share.groups, place.share.total, -1)[:, place.share.start : place.share.stop]
 
 
 @dataclass(kw_only=True)
@@ -78,9 +78,7 @@ class AdaptedModel(HuggingFaceModel):
         value = tensor.read(tensor.shape, tuple(slice(0, size) for size in tensor.shape)).astype(np.float32)
         try:
             if is_b:
-                value = (
-                    outputs_of(value, self.places[f"{projection}/weight"], shape[1]) * self.scales[projection]
-                )
+                value = outputs_of(value, self.places[f"{projection}/weight"]) * self.scales[projection]
             value = value.reshape(-1, value.shape[-1]) if is_b else value.T
             # An adapter of a lower rank than others is filled up with zeros.
             value = np.pad(value, [(0, 0), (0, rank - value.shape[1])])

@@ -9,9 +9,10 @@ from gpt_mesh.checkpoint.native import Checkpoint
 from gpt_mesh.checkpoint.origins import data_of
 from gpt_mesh.checkpoint.source import Source
 from gpt_mesh.config import Config, ModelSettings, OptimizerSettings
+from gpt_mesh.config.architectures import ARCHITECTURES
 from gpt_mesh.config.config import FIELDS, GROUPS, mark
 from gpt_mesh.config.declare import checked, show
-from gpt_mesh.config.model import ARCHITECTURES, BRANCHES
+from gpt_mesh.config.model import BRANCHES
 from gpt_mesh.config.objective import MASKED_MODEL
 from gpt_mesh.config.rotary import ORIGINAL, parse_scaling
 from gpt_mesh.config.run import BATCHES, DATA, LENGTHS

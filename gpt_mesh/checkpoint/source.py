@@ -67,6 +67,10 @@ class Source(abc.ABC):
         """Calls `use` to read many tensors. If a run prunes this model meanwhile, it is called again with the next."""
         return use(self)
 
+    def reopened(self) -> "Source":
+        """The model that `reading` gave, for use after that has ended."""
+        return self
+
     @abc.abstractmethod
     def has(self, name: str) -> bool:
         """Names are those of `parameters_of`, and `NAME/SLOT` for the optimizer's state."""

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from gpt_mesh.config import legacy, limits, shipped, size
+from gpt_mesh.config.architectures import ARCHITECTURES
 from gpt_mesh.config.declare import check_texts, checked
 from gpt_mesh.config.layout import Layout, find_misfit, fixed_sizes, parse_mesh_shape, parse_rules
 from gpt_mesh.config.mesh import MeshSettings
-from gpt_mesh.config.model import ARCHITECTURES, ModelSettings, is_pattern
+from gpt_mesh.config.model import ModelSettings, is_pattern
 from gpt_mesh.config.objective import idle_keys, replaced_by
 from gpt_mesh.config.optimizer import OptimizerSettings
 from gpt_mesh.config.predicting import PredictSettings
@@ -78,8 +79,11 @@ class Config(Mapping[str, Any]):
         typed = {key: checked(FIELDS[key], value) for key, value in given.items() if key not in idle}
         defaults = _not_replaced(defaults or {}, given)
         typed = {key: checked(FIELDS[key], value) for key, value in defaults.items()} | typed
-        typed = ARCHITECTURES[typed.get("architecture", "gpt_neo")] | typed
+        usual = _plain(ARCHITECTURES[typed.get("architecture", "gpt_neo")])
+        typed = {key: checked(FIELDS[key], value) for key, value in usual.items()} | typed
         n_layer = typed.get("n_layer", ModelSettings.n_layer)
+        if typed.get("moe_layers") == "all":
+            typed["moe_layers"] = tuple(range(n_layer))
         is_default = typed.get("attention_types") and "attention_types" not in given
         if is_default or is_pattern(given.get("attention_types"), n_layer):
             typed["attention_types"] = (typed["attention_types"] * n_layer)[:n_layer]
@@ -216,6 +220,11 @@ class Config(Mapping[str, Any]):
         if (self.run.predict_n_ctx or 0) > self.model.positions:
             raise InputError(
                 f"predict_n_ctx: is longer than the model's {self.model.positions} positions. Lower it."
+            )
+        if self.context > self.model.longest_text:
+            raise InputError(
+                f"predict_n_ctx: past {self.model.longest_text} tokens, longrope needs its frequencies for long "
+                "texts, which n_ctx chooses. Raise n_ctx too."
             )
         if self.run.eval_tasks:
             self.model.require_causal("eval_tasks", "Set eval_tasks=null.")

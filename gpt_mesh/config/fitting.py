@@ -37,7 +37,8 @@ def with_context(config: Config, longest_example: int | None, text_tokens: int |
     if tokens := config.run.train_batch_tokens:  # It must hold whole sequences.
         divisors = [size for size in range(1, min(tokens, positions) + 1) if tokens % size == 0]
         n_ctx = next((size for size in divisors if size >= n_ctx), divisors[-1])
-    return config.replace(n_ctx=n_ctx).with_defaults(predict_n_ctx=positions)
+    config = config.replace(n_ctx=n_ctx)
+    return config.with_defaults(predict_n_ctx=config.model.longest_text)
 
 
 def for_tuning(config: Config, sequences: int | None, held_out_sequences: int) -> Config:

@@ -159,7 +159,7 @@ def fixed_sizes(model: ModelSettings) -> dict[str, int]:
         "memory_length": model.n_ctx,
         "embed_sequence": model.positions,
         "embd": model.n_embd,
-        "heads": model.kv_heads,
+        "heads": math.gcd(model.kv_heads, model.delta.heads),
         "features_per_head": model.features_per_head,
         "intermediate_expanded": model.inner_size,
         **(experts if model.moe_layers else {}),

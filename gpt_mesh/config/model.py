@@ -1,13 +1,14 @@
 """The settings that describe a model."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpt_mesh.config import limits
+from gpt_mesh.config.architectures import ARCHITECTURES
 from gpt_mesh.config.declare import list_of, of_kind, one_of, setting, show
+from gpt_mesh.config.experts import Experts, parse_experts, parse_layers
 from gpt_mesh.config.objective import ObjectiveSettings
-from gpt_mesh.config.rotary import RotaryScaling, parse_scaling
+from gpt_mesh.config.rotary import ORIGINAL, RotaryScaling, parse_scaling
 from gpt_mesh.errors import InputError
 
 ACTIVATIONS = (
@@ -23,63 +24,17 @@ ACTIVATIONS = (
     "mish",
 )
 BRANCHES = ("attention", "mlp")
-ATTENTION_KINDS = ("global", "local", "linear", "none")
-
-# The declared defaults are gpt-neo's, so that its configs keep their meaning.
-_MODERN = {"scale_attention": True, "z_loss": 0.0, "opt_name": "adamw", "beta2": 0.95, "epsilon": 1e-8}
-_LLAMA = {
-    **_MODERN,
-    "scale_by_depth": True,
-    "rmsnorm": True,
-    "rotary_emb": True,
-    "mlp_glu": True,
-    "activation_function": "silu",
-    "moe_activation": "silu",
-    "bias": False,
-}
-_GEMMA = {
-    **_LLAMA,
-    "activation_function": "gelu",
-    "moe_activation": "gelu",
-    "norm_epsilon": 1e-6,
-    "local_attention_radius": 4096,
-}
-ARCHITECTURES: dict[str, dict[str, Any]] = {
-    "gpt_neo": {},
-    "gpt2": {**_MODERN, "qkv_bias": True, "scale_by_depth": True},
-    "llama": _LLAMA,
-    "qwen2": {**_LLAMA, "bias": True, "qkv_bias": True, "norm_epsilon": 1e-6},
-    "gpt_neox": {
-        **_MODERN,
-        "qkv_bias": True,
-        "scale_by_depth": True,
-        "rotary_emb": True,
-        "rotary_fraction": 0.25,
-        "parallel_residual": True,
-        "activation_function": "gelu_erf",
-        "no_weight_tie": True,
-    },
-    "gemma2": {
-        **_GEMMA,
-        "attention_types": ("local", "global"),
-        "attention_softcap": 50.0,
-        "logit_softcap": 30.0,
-    },
-    "gemma3": {
-        **_GEMMA,
-        "attention_types": ("local",) * 5 + ("global",),
-        "qk_norm": True,
-        "rotary_base": 1e6,
-        "local_rotary_base": 1e4,
-    },
-}
+ATTENTION_KINDS = ("global", "local", "linear", "delta", "none")
 
 
 # Keys that mean nothing unless another is true.
 _NEEDS = {
-    **dict.fromkeys(["rotary_scaling", "rotary_fraction", "local_rotary_base"], "rotary_emb"),
+    **dict.fromkeys(
+        ["rotary_scaling", "rotary_fraction", "local_rotary_base", "no_rotary_interval"], "rotary_emb"
+    ),
     "query_pre_attn_scalar": "scale_attention",
 }
+_DELTA = ("delta_heads", "delta_value_heads", "delta_head_size", "delta_conv_size")
 
 
 def _attention_types(key: str, value: Any) -> tuple[str, ...]:
@@ -123,32 +78,11 @@ def is_pattern(attention_types: Any, n_layer: int) -> bool:
     return is_flat and len(kinds) <= max(n_layer, len(set(kinds)))
 
 
-@dataclass(frozen=True)
-class Experts:
-    moe_num_experts: int = 16
-    moe_hidden_size: int | None = None
-    moe_loss_coef: float = 0.01
-
-
-def _experts(key: str, value: Any) -> Experts:
-    if not isinstance(value, dict):
-        raise InputError(f'{key}: must be an object such as {{"moe_num_experts": 8}}, not {show(value)}.')
-    kinds = {
-        "moe_num_experts": (int, 2, limits.EXPERTS),
-        "moe_hidden_size": (int, 1, 4 * limits.WIDTH),
-        "moe_loss_coef": (float, 0, math.inf),
-    }
-    given = {}
-    for name, item in value.items():
-        name = one_of(key, name, tuple(kinds))
-        kind, least, most = kinds[name]
-        if item is not None:
-            given[name] = of_kind(f"{key}.{name}", item, kind)
-            if given[name] < least:
-                raise InputError(f"{key}.{name}: must be at least {least}, not {item}.")
-            if given[name] > most:
-                raise InputError(f"{key}.{name}: must be at most {most}, not {item}.")
-    return Experts(**given)
+class Delta(NamedTuple):
+    heads: int
+    value_heads: int
+    head_size: int
+    conv_size: int
 
 
 class LayerType(NamedTuple):
@@ -156,6 +90,7 @@ class LayerType(NamedTuple):
 
     attention: str
     has_experts: bool
+    rotates: bool
 
 
 def _shape(default: Any, help: str, **rules: Any) -> Any:
@@ -191,7 +126,8 @@ class ModelSettings(ObjectiveSettings):
 
     attention_types: tuple[str, ...] | None = _shape(
         None,
-        "Each layer's attention: `global` (when absent), `local`, `linear` or `none`. A flat list repeats.",
+        "Each layer's attention: `global` (when absent), `local`, `linear`, `delta` or `none`. "
+        "A flat list repeats.",
         parse=_attention_types,
     )
     local_attention_radius: int = _shape(
@@ -200,6 +136,18 @@ class ModelSettings(ObjectiveSettings):
     num_mem_kv: int = _shape(
         0, "Learned keys and values that every position of a global layer sees.", least=0, most=limits.CONTEXT
     )
+    delta_heads: int | None = _shape(
+        None, "Key heads of a `delta` layer; when absent, `n_kv_head`.", least=1, most=limits.WIDTH
+    )
+    delta_value_heads: int | None = _shape(
+        None, "Its value heads; when absent, `delta_heads`.", least=1, most=limits.WIDTH
+    )
+    delta_head_size: int | None = _shape(
+        None, "Features in each of those; when absent, `head_size`.", least=1, most=limits.WIDTH
+    )
+    delta_conv_size: int | None = _shape(
+        None, "The tokens that its convolution sees; when absent, 4.", least=1, most=64
+    )
     scale_attention: bool = _shape(False, "Divide attention scores by the root of the head size.")
     query_pre_attn_scalar: int | None = _shape(
         None, "Replaces the head size in `scale_attention`, as in Gemma.", least=1
@@ -207,7 +155,7 @@ class ModelSettings(ObjectiveSettings):
     attention_softcap: float | None = _shape(
         None, "Softmax attention's scores become cap x tanh(score / cap).", least=0.001
     )
-    qk_norm: bool = _shape(False, "RMS-normalize each head's queries and keys.")
+    qk_norm: bool = _shape(False, "RMS-normalize queries and keys: each head's, or in `olmo2` all together.")
     ngram_embeddings: tuple[int, ...] | None = _shape(
         None,
         "Rows in hashed tables of the last 2 tokens, the last 3 and so on, which are added to the token embedding.",
@@ -218,10 +166,13 @@ class ModelSettings(ObjectiveSettings):
     local_rotary_base: float | None = _shape(
         None, "A base of their own for local layers, which `rotary_scaling` then leaves alone.", least=1
     )
+    no_rotary_interval: int | None = _shape(
+        None, "Every so many layers, one has no positions at all, as in SmolLM3.", least=1
+    )
     rotary_fraction: float = _shape(1.0, "The part of each head that rotary positions turn.", least=0, most=1)
     rotary_scaling: RotaryScaling | None = _shape(
         None,
-        "Hugging Face's `rope_scaling`: `rope_type` (`linear`, `llama3` or `yarn`), `factor`, and that type's keys.",
+        "Hugging Face's `rope_scaling`: `rope_type` (`linear`, `llama3`, `yarn` or `longrope`), `factor`, and that type's keys.",
         parse=parse_scaling,
     )
     axial_pos_emb: tuple[int, ...] | None = _shape(
@@ -242,12 +193,13 @@ class ModelSettings(ObjectiveSettings):
     macaron: bool = _shape(False, "Half an MLP before attention and half after.")
     parallel_residual: bool = _shape(False, "Attention and the MLP read the same input, as in GPT-NeoX.")
     moe_layers: tuple[int, ...] | None = _shape(
-        None, "Layers, from 0, whose MLP is a top-2 mixture of experts.", parse=list_of(int)
+        None, "Layers, from 0, whose MLP is a mixture of experts; or `all`.", parse=parse_layers
     )
     moe_params: Experts | None = _shape(
         None,
-        "`moe_num_experts` (16), `moe_hidden_size` (`n_inner`) and `moe_loss_coef` (0.01).",
-        parse=_experts,
+        "`moe_num_experts` (16), `moe_hidden_size` (`n_inner`), `moe_top_k` (2), `moe_normalize` (true) and "
+        "`moe_loss_coef` (0.01).",
+        parse=parse_experts,
     )
     moe_activation: str = _shape("relu", "The experts' activation.", choices=ACTIVATIONS)
 
@@ -303,8 +255,30 @@ class ModelSettings(ObjectiveSettings):
 
     @property
     def layer_types(self) -> list[LayerType]:
-        experts = set(self.moe_layers or ())
-        return [LayerType(kind, index in experts) for index, kind in enumerate(self.layer_kinds)]
+        experts, interval = set(self.moe_layers or ()), self.no_rotary_interval or self.n_layer + 1
+        return [
+            LayerType(kind, index in experts, self.rotary_emb and (index + 1) % interval > 0)
+            for index, kind in enumerate(self.layer_kinds)
+        ]
+
+    @property
+    def delta(self) -> Delta:
+        heads = self.delta_heads or self.kv_heads
+        size = self.delta_head_size or self.features_per_head
+        return Delta(heads, self.delta_value_heads or heads, size, self.delta_conv_size or 4)
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether some layer keeps one state for a whole text, instead of something for each token."""
+        return "delta" in self.layer_kinds
+
+    @property
+    def longest_text(self) -> int:
+        """`longrope` has other frequencies for long texts. Those are in force if `n_ctx` needs them, and else never."""
+        if not (self.rotary_scaling and self.rotary_scaling.rope_type == "longrope"):
+            return self.positions
+        original = self.rotary_scaling.spelled_out(self.positions)[ORIGINAL]
+        return min(original, self.positions) if self.n_ctx <= original else self.positions
 
     @property
     def experts(self) -> Experts:
@@ -327,6 +301,7 @@ class ModelSettings(ObjectiveSettings):
             "rotary_scaling": self.rotary_scaling and self.rotary_scaling.spelled_out(self.positions),
             "moe_layers": self.moe_layers or None,
             "moe_params": vars(self.experts) if self.moe_layers else None,
+            **dict(zip(_DELTA, self.delta if self.is_recurrent else [None] * len(_DELTA), strict=True)),
         }
 
     def check_combinations(self) -> None:
@@ -342,6 +317,14 @@ class ModelSettings(ObjectiveSettings):
                 f"rotary_fraction: {self.rotary_fraction} of a head's {self.features_per_head} features is "
                 f"{self.rotary_features}. Make that an even number, at least 2."
             )
+        for key in () if self.is_recurrent else filter(vars(self).get, _DELTA):
+            raise InputError(f"{key}: acts only where attention_types has delta. Set that, or drop {key}.")
+        if self.is_recurrent:
+            self.require_causal("attention_types: delta", "Use global attention.")
+        if self.delta.value_heads % self.delta.heads:
+            raise InputError(f"delta_value_heads: must be a multiple of delta_heads, {self.delta.heads}.")
+        if self.rotary_scaling:
+            self.rotary_scaling.check_pairs(self.rotary_features // 2)
         if self.rotary_scaling and self.rotary_scaling.rope_type == "yarn" and self.rotary_base == 1:
             raise InputError("rotary_scaling: yarn needs a rotary_base above 1.")
 

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gpt_mesh.config.declare import of_kind, one_of, show
+from gpt_mesh.config.declare import list_of, of_kind, one_of, show
 from gpt_mesh.errors import InputError
 
 ORIGINAL = "original_max_position_embeddings"
+_LISTS = ("short_factor", "long_factor")  # Each has a divisor for every frequency.
 # What each type takes beside `factor`, with the defaults.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "linear": {},
@@ -18,6 +19,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "truncate": True,
         **dict.fromkeys(["attention_factor", "mscale", "mscale_all_dim"]),
     },
+    "longrope": dict.fromkeys([ORIGINAL, "attention_factor", *_LISTS]),
 }
 _KINDS = {ORIGINAL: int, "truncate": bool}
 _SMALLEST = 1e-6
@@ -36,6 +38,13 @@ class RotaryScaling:
     attention_factor: float | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    short_factor: tuple[float, ...] | None = None
+    long_factor: tuple[float, ...] | None = None
+
+    def check_pairs(self, pairs: int) -> None:
+        for name in _LISTS if self.rope_type == "longrope" else ():
+            if len(getattr(self, name) or ()) != pairs:
+                raise InputError(f"rotary_scaling.{name}: must list {pairs} numbers, one for each frequency.")
 
     def spelled_out(self, positions: int) -> dict[str, Any]:
         """As JSON. `positions` is the original context, unless this names one."""
@@ -55,6 +64,11 @@ def parse_scaling(key: str, value: Any) -> RotaryScaling:
     values = dict(_DEFAULTS[kind])
     for name, item in given.items():
         name = one_of(f"{key} of type {kind}", name, ("factor", *_DEFAULTS[kind]))
+        if name in _LISTS:
+            values[name] = list_of(float)(f"{key}.{name}", item)
+            if min(values[name], default=1) < _SMALLEST:
+                raise InputError(f"{key}.{name}: all its numbers must be above 0.")
+            continue
         values[name] = of_kind(f"{key}.{name}", item, _KINDS.get(name, float))
         least = {"factor": 1, ORIGINAL: 1, "truncate": 0, "mscale": 0, "mscale_all_dim": 0}.get(
             name, _SMALLEST

@@ -26,12 +26,13 @@ def check_limit(model: ModelSettings) -> None:
         )
 
 
-def check_memory(model: ModelSettings, memory: float) -> None:
-    """Refuses weights that all devices together could not hold even in 16 bits, so that no layout would help."""
-    if (needed := 2 * least_parameters(model)) > memory:
+def check_memory(model: ModelSettings, memory: float, can_quantize: bool) -> None:
+    """Refuses weights that all devices together could not hold in the fewest bits, so that no layout would help."""
+    bits = 4 if can_quantize else 16
+    if (needed := bits / 8 * least_parameters(model)) > memory:
         raise InputError(
-            f"{_described(model)}. That does not fit: in 16 bits they alone take {needed / 2**30:,.1f} GiB, and the "
-            f"devices have {memory / 2**30:,.1f} GiB in all. Use a smaller model, or more or larger devices; "
+            f"{_described(model)}. That does not fit: in {bits} bits they alone take {needed / 2**30:,.1f} GiB, "
+            f"and the devices have {memory / 2**30:,.1f} GiB in all. Use a smaller model, or more or larger devices; "
             "`gpt-mesh plan --hardware` tries others."
         )
 

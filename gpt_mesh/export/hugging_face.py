@@ -1,5 +1,6 @@
 """A folder that transformers loads: weights, config and tokenizer."""
 
+import functools
 import json
 import math
 from typing import Any
@@ -26,17 +27,33 @@ def write(model: Exported, folder: str) -> None:
     theirs = Config(hugging_face_config.settings_of(stored)).model
     places, parameters = places_of(stored["model_type"], theirs), parameters_of(theirs)
     present = parameters_of(model.settings)
-    shapes = {place.tensor: place.stored_shape(parameters[name].shape) for name, place in places.items()}
+    shapes: Shapes = {}
+    parts: dict[
+        str, list[tuple[str, int]]
+    ] = {}  # For each of their tensors: our parameters, and which expert.
+    for name, place in places.items():
+        for expert, each in enumerate(place.tensors):
+            shapes[each] = place.stored_shape(parameters[name].shape[bool(place.experts) :])
+            parts.setdefault(each, []).append((name, expert))
 
-    def piece(name: str) -> np.ndarray:
-        place, shape = places[name], parameters[name].shape
-        value = model.read(name, shape) if name in present else np.zeros(shape, np.float32)
-        value = value.transpose(place.order(len(shape)))
-        return value if place.third is None else value.reshape(*value.shape[: place.thirds_axis], -1)
+    @functools.lru_cache(1)  # A matrix's experts follow one another.
+    def read(name: str) -> np.ndarray:
+        shape = parameters[name].shape
+        return model.read(name, shape) if name in present else np.zeros(shape, np.float32)
 
     def tensor(wanted: str) -> np.ndarray:
-        pieces = [piece(name) for name, place in places.items() if place.tensor == wanted]
-        return (pieces[0] if len(pieces) == 1 else np.concatenate(pieces, -1)).reshape(shapes[wanted])
+        values = [
+            (places[name], read(name)[at] if places[name].experts else read(name))
+            for name, at in parts[wanted]
+        ]
+        place, value = values[0]
+        if not place.share:
+            return value.transpose(place.order(value.ndim)).reshape(shapes[wanted])
+        joined = np.empty(shapes[wanted], np.float32)
+        for place, value in values:
+            part = place.part_of(joined)
+            part[...] = value.reshape(part.shape)
+        return joined
 
     if not model.writes:
         for name in shapes:
@@ -45,7 +62,7 @@ def write(model: Exported, folder: str) -> None:
     dtype = safetensors.DTYPES[model.dtype]
     shards = _shards(shapes, dtype.itemsize)
     generation = model.tokenizer.generation_config if model.tokenizer else {}
-    special = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id")}
+    special = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     with output.staged(folder, "hf") as staging:
         for name, shard in shards.items():
             safetensors.write(files.join(staging, name), shard, model.dtype, map(tensor, shard))

@@ -71,13 +71,13 @@ def _joined(
     """peft's A and B for one of transformers' tensors. If that holds several projections, their ranks add up."""
     rank, (name, place) = model.tuning.rank, next(iter(parts.items()))
     cut = adapters.input_dims(name)
-    outputs = math.prod(shapes[name][cut:]) * (1 if place.third is None else 3)
+    outputs = place.share.groups * place.share.total if place.share else math.prod(shapes[name][cut:])
     a, b = [], np.zeros((outputs, rank * len(parts)), np.float32)
     for index, (name, place) in enumerate(parts.items()):
         names, shape = adapters.adapter_of(name, model.tuning), shapes[name]
         assert names
         a.append(model.read(names[0], (*shape[:cut], rank)).reshape(-1, rank).T)
-        rows = peft.outputs_of(b, place, shape[1])[..., index * rank : (index + 1) * rank]
+        rows = peft.outputs_of(b, place)[..., index * rank : (index + 1) * rank]
         rows[...] = model.read(names[1], (rank, *shape[cut:])).reshape(rank, -1).T.reshape(rows.shape)
     return np.concatenate(a), b
 

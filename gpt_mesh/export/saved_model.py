@@ -17,6 +17,7 @@ from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.programs import Devices, Mesh
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.model import Tokens, gpt, parameters_of
+from gpt_mesh.ops.operation import STATE
 from gpt_mesh.placement import PlacedModel, Storage
 from gpt_mesh.placement.weights import DeviceWeights
 from gpt_mesh.sampling.choose import Numbers, first_key_of
@@ -151,10 +152,11 @@ class _Served:
             )
             return tf.concat([new, tf.cast(record[0, :steps, 0], tf.int32)], 0), state
 
-        def cache_of(ids: tf.Tensor) -> dict[str, tf.Tensor]:
+        def cache_of(position: tf.Tensor, ids: tf.Tensor) -> dict[str, tf.Tensor]:
             padding = [(0, 0), (0, 0), (0, self._context - ids.shape[1]), (0, 0)]
-            filled = self._decoder.prefill(_device(), self.weights, {"ids": ids, **self._columns(ids)})
-            return {name: tf.pad(x, padding) for name, x in filled.items()}
+            feeds = {"ids": ids, "lengths": position, **self._columns(ids)}
+            filled = self._decoder.prefill(_device(), self.weights, feeds)
+            return {name: x if name.endswith(STATE) else tf.pad(x, padding) for name, x in filled.items()}
 
         def start(new: tf.Tensor) -> list[tf.Tensor]:
             text = tf.concat([prompt, new], 0)
@@ -166,7 +168,7 @@ class _Served:
             state |= {
                 "totals": tf.size(text)[None],
                 "left": (count - tf.size(new))[None],
-                "cache": self._at_fixed_width(window, cache_of),
+                "cache": self._at_fixed_width(window, functools.partial(cache_of, state["position"])),
             }
             if eos_id is not None:
                 state["start"] = self._starts(window)[-1][None]

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from gpt_mesh import ops
+from gpt_mesh.config.model import LayerType
 from gpt_mesh.mesh.shim import mtf
-from gpt_mesh.model.layers import dense, depth_factor, linear, positions_in_text, rms_norm
+from gpt_mesh.model.layers import dense, depth_factor, linear, positions_in_text, rms_norm, wide_rms_norm
 from gpt_mesh.model.rotary import rotation
 from gpt_mesh.model.scope import Scope
 from gpt_mesh.model.variants import STD
@@ -22,10 +23,10 @@ INITS: dict[str, Callable[[Scope], tuple[float, float]]] = {
 }
 
 
-def attention(scope: Scope, x: mtf.Tensor, kind: str) -> mtf.Tensor:
-    settings, dims = scope.settings, scope.dims
+def attention(scope: Scope, x: mtf.Tensor, layer: LayerType) -> mtf.Tensor:
+    settings, dims, variant, kind = scope.settings, scope.dims, scope.variant, layer.attention
     batch, sequence, embd = x.shape.dims
-    std, std_out = INITS[scope.variant.attention_init](scope)
+    std, std_out = INITS[variant.attention_init](scope)
     # Where scores are not scaled, the factor is folded into the queries' initial weights.
     std_query = std if settings.scale_attention else std * dims.features.size**-0.5
     # Rotary positions are relative, so only keys that are cached or shared need those that their text has alone.
@@ -36,18 +37,22 @@ def attention(scope: Scope, x: mtf.Tensor, kind: str) -> mtf.Tensor:
         return linear(scope.child(name), [embd], [*heads, dims.features], std, settings.qkv_bias)
 
     def by_head(name: str, y: mtf.Tensor) -> mtf.Tensor:
-        heads = y.shape.dims[2:-1]
+        heads, is_normed = y.shape.dims[2:-1], settings.qk_norm and name != "value"
+        if is_normed and variant.qk_norm_spans_heads:
+            y = wide_rms_norm(scope.child(f"{name}_norm"), y)
         y = ops.rename(
             ops.arrange(y, [batch, *heads, sequence, dims.features]), dims.features.name, WHOLE_HEAD
         )
-        if settings.qk_norm and name != "value":
+        if is_normed and not variant.qk_norm_spans_heads:
             y = rms_norm(scope.child(f"{name}_norm"), y)
-        if settings.rotary_emb and name != "value":
+        if layer.rotates and name != "value":
             y = ops.rotate(y, positions, *rotation(settings, kind))
         return y
 
-    query = projection("query", [dims.heads, dims.group], std_query)
-    q, k, v = ops.project(x, [query, *(projection(name, [dims.heads], std) for name in ("key", "value"))])
+    inward = [projection("query", [dims.heads, dims.group], std_query)]
+    inward += [projection(name, [dims.heads], std) for name in ("key", "value")]
+    inward += [projection("gate", [dims.heads, dims.group], std)] if variant.gates_attention else []
+    q, k, v, *gates = ops.project(x, inward)
     q, k, v = by_head("query", q), by_head("key", k), by_head("value", v)
     k, v = (ops.rename(y, "sequence", "memory_length") for y in (k, v))
     if scope.cache:
@@ -55,13 +60,9 @@ def attention(scope: Scope, x: mtf.Tensor, kind: str) -> mtf.Tensor:
         k, v = scope.cache.extend(scope.site, k, v)
     y = ops.rename(MIXERS[kind](scope, q, k, v), WHOLE_HEAD, dims.features.name)
     heads = [dims.heads, dims.group, dims.features]
-    return dense(
-        scope.child("output"),
-        ops.arrange(y, [batch, sequence, *heads]),
-        heads,
-        [embd],
-        std_out,
-    )
+    y = ops.arrange(y, [batch, sequence, *heads])
+    y = ops.gate(y, gates[0], "sigmoid") if gates else y
+    return dense(scope.child("output"), y, heads, [embd], std_out)
 
 
 def global_attention(scope: Scope, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor) -> mtf.Tensor:

@@ -1,4 +1,4 @@
-"""A mixture of experts in place of the MLP: a router sends each token to two of them."""
+"""A mixture of experts in place of the MLP: a router sends each token to a few of them."""
 
 from gpt_mesh import ops
 from gpt_mesh.mesh.shim import mtf, tf
@@ -16,8 +16,8 @@ def mixture_of_experts(scope: Scope, x: mtf.Tensor) -> mtf.Tensor:
     # The router sees all experts, and in float32, since rounding would change its choices.
     router = scope.matrix("router", [embd], [mtf.Dimension("routes", experts.size)], STD, tf.float32)
     logits = ops.matmul(kernel(tf.identity, x, dtype=tf.float32, affine=True), router)
-    chosen, shares, penalty = ops.route(logits, settings.experts.moe_loss_coef)
-    scope.penalties.append(penalty)
+    chosen, shares, penalty = ops.route(logits, settings.experts)
+    scope.penalties.extend([penalty] if settings.experts.moe_loss_coef else [])
 
     std_in, std_out = mlp_stds(scope, hidden)
     weights = [

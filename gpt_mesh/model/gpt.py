@@ -11,6 +11,7 @@ from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.model import layers
 from gpt_mesh.model.adapters import token_rows
 from gpt_mesh.model.attention import attention
+from gpt_mesh.model.delta import delta_attention
 from gpt_mesh.model.experts import mixture_of_experts
 from gpt_mesh.model.layers import NORMS
 from gpt_mesh.model.plugin import registered_branch
@@ -19,6 +20,8 @@ from gpt_mesh.model.stacking import spans
 from gpt_mesh.model.variants import STD
 
 Part = Callable[[Scope, mtf.Tensor], mtf.Tensor]
+# The kinds of attention that have projections of their own.
+_SUBLAYERS: dict[str, Callable[..., mtf.Tensor]] = {"delta": delta_attention}
 
 
 def gpt(
@@ -125,7 +128,8 @@ def branches(scope: Scope, layer: LayerType) -> list[Branch]:
     norm = next((name for chosen, name in norms if chosen), "layer")
     weight = 0.5 if settings.macaron else 1.0
     post_norm = NORMS[norm] if variant.post_norms else _unchanged
-    mlp = Branch("mlp", layers.mlp, NORMS[norm], settings.res_dropout, settings.rezero, weight, post_norm)
+    pre_norm = NORMS[norm if variant.pre_norms else "none"]
+    mlp = Branch("mlp", layers.mlp, pre_norm, settings.res_dropout, settings.rezero, weight, post_norm)
     chosen = []
     if settings.macaron:
         gated = settings.rezero and variant.macaron_has_gain
@@ -141,7 +145,7 @@ def branches(scope: Scope, layer: LayerType) -> list[Branch]:
                 replace(mlp, name=name, part=functools.partial(registered_branch, name=name), weight=1.0)
             )
         elif layer.attention != "none":
-            part = functools.partial(attention, kind=layer.attention)
+            part = functools.partial(_SUBLAYERS.get(layer.attention, attention), layer=layer)
             chosen.append(replace(mlp, name=name, part=part, weight=1.0))
         elif variant.no_attention_is_identity:
             chosen.append(Branch(name, _unchanged, _unchanged, 0.0, settings.rezero))

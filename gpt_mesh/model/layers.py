@@ -1,6 +1,7 @@
 """The small parts: projections, norms, the MLP and position embeddings."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 from gpt_mesh import ops
@@ -9,6 +10,7 @@ from gpt_mesh.model.adapters import adapter
 from gpt_mesh.model.scope import Scope
 from gpt_mesh.model.variants import STD
 from gpt_mesh.ops.kernel import kernel
+from gpt_mesh.ops.slicewise import Slicewise
 
 
 def linear(
@@ -54,6 +56,22 @@ def layer_norm(scope: Scope, x: mtf.Tensor) -> mtf.Tensor:
 
 def rms_norm(scope: Scope, x: mtf.Tensor) -> mtf.Tensor:
     return _normalize(scope, x, [x.shape[-1]], center=False, bias=False)
+
+
+def wide_rms_norm(scope: Scope, x: mtf.Tensor) -> mtf.Tensor:
+    """Over all dimensions after batch and sequence, any of which a layout may split."""
+    tokens, features = x.shape.dims[:2], x.shape.dims[2:]
+    (squares,) = Slicewise(_summed_squares, [x], [(tokens, tf.float32)]).outputs
+    size, gain = math.prod(dim.size for dim in features), scope.vector("gain", features, 1.0)
+    return kernel(_by_root_mean, x, squares, gain, size=size, epsilon=scope.settings.norm_epsilon)
+
+
+def _summed_squares(x: tf.Tensor) -> list[tf.Tensor]:
+    return [tf.reduce_sum(tf.square(tf.cast(x, tf.float32)), list(range(2, x.shape.rank)))]
+
+
+def _by_root_mean(x: tf.Tensor, squares: tf.Tensor, gain: tf.Tensor, size: int, epsilon: float) -> tf.Tensor:
+    return x * tf.math.rsqrt(squares / size + epsilon) * gain
 
 
 def scale_norm(scope: Scope, x: mtf.Tensor, center: bool = False) -> mtf.Tensor:

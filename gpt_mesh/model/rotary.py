@@ -23,9 +23,19 @@ def rotation(settings: ModelSettings, kind: str) -> Rotation:
     if own_base or settings.rotary_scaling is None:
         return Rotation(plain)
     scaling = settings.rotary_scaling.spelled_out(settings.positions)
+    if scaling["rope_type"] == "longrope":
+        return _longrope(scaling, plain, settings.n_ctx > scaling[ORIGINAL])
     shares = _SLOWED[scaling["rope_type"]](scaling, plain, base)
     scaled = (x * (1 - share + share / scaling["factor"]) for x, share in zip(plain, shares, strict=True))
     return Rotation(tuple(scaled), _yarn_amplitude(scaling) if scaling["rope_type"] == "yarn" else 1.0)
+
+
+def _longrope(scaling: Scaling, frequencies: tuple[float, ...], is_long: bool) -> Rotation:
+    """Each frequency has a divisor of its own (Ding et al., 2024)."""
+    divisors = scaling["long_factor" if is_long else "short_factor"]
+    usual = math.sqrt(1 + math.log(scaling["factor"]) / math.log(max(2, scaling[ORIGINAL])))
+    slowed = tuple(x / divisor for x, divisor in zip(frequencies, divisors, strict=True))
+    return Rotation(slowed, scaling.get("attention_factor", usual))
 
 
 def _ramp(x: float, low: float, high: float) -> float:

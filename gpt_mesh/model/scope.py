@@ -35,6 +35,9 @@ class Tokens:
     # [batch, sequence]: where the tokens stand that its text has from `origins` up to `starts`, and shares with others.
     prefixes: mtf.Tensor | None = None
     sequence_ids: mtf.Tensor | None = None  # [batch]: each sequence's place in the step's whole batch.
+    lengths: mtf.Tensor | None = (
+        None  # [batch]: tokens from this position on leave a recurrent state as it is.
+    )
     rng_key: mtf.Tensor | None = None  # The step's random key. Without it there is no dropout.
 
     @classmethod
@@ -43,6 +46,7 @@ class Tokens:
         dims = [mtf.Dimension("batch", rows), mtf.Dimension("sequence", length)]
         optional = dict.fromkeys(["starts", "origins", "prefixes"], dims) | {
             "sequence_ids": dims[:1],
+            "lengths": dims[:1],
             "rng_key": [],
         }
         chosen = {"ids": dims, "positions": dims} | {name: x for name, x in optional.items() if name in fed}
@@ -56,12 +60,18 @@ class Tokens:
 
 
 class Cache(Protocol):
-    """The keys and values of earlier tokens, for sampling."""
+    """What sampling keeps of earlier tokens: their keys and values, or a recurrent state."""
 
     is_empty: bool
 
     def extend(self, layer: str, k: mtf.Tensor, v: mtf.Tensor) -> tuple[mtf.Tensor, mtf.Tensor]:
         """Takes the new tokens' [batch, heads, memory_length, features], and returns those of all so far."""
+
+    def recall(self, layer: str, dims: Sequence[mtf.Dimension]) -> mtf.Tensor | None:
+        """The float32 state [batch, heads, 1, size] after the earlier tokens, if there were any."""
+
+    def remember(self, layer: str, state: mtf.Tensor, result: mtf.Tensor) -> mtf.Tensor:
+        """Takes the state after the new tokens. Returns `result`, whose use then stores it."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,10 @@ class Variant:
     dense_bias: bool = True  # Whether `bias` gives one to projections other than queries, keys and values.
     scales_embedding: bool = False  # By the root of the width.
     gain_offset: float = 0.0  # Norms multiply by this plus the stored gain.
-    post_norms: bool = False  # A second norm, on each branch's output.
+    pre_norms: bool = True  # A norm on each branch's input.
+    post_norms: bool = False  # One on its output.
+    qk_norm_spans_heads: bool = False
+    gates_attention: bool = False  # Another projection of its input, through a sigmoid, scales each feature.
     macaron_norm: str | None = None
     macaron_has_gain: bool = True  # Under `rezero`.
     no_attention_is_identity: bool = (
@@ -29,7 +32,9 @@ class Variant:
 _GEMMA = Variant(scales_embedding=True, gain_offset=1.0, post_norms=True)
 VARIANTS = {
     "gpt2": Variant(),
-    "llama": Variant(),
+    **dict.fromkeys(["llama", "mixtral", "qwen3_moe", "smollm3", "phi3"], Variant()),
+    "olmo2": Variant(pre_norms=False, post_norms=True, qk_norm_spans_heads=True),
+    "qwen3_5": Variant(gain_offset=1.0, gates_attention=True),
     "qwen2": Variant(dense_bias=False),
     "gpt_neox": Variant(),
     "gemma2": _GEMMA,

@@ -1,5 +1,6 @@
 """Mesh TensorFlow operations with fast kernels for each device's slice."""
 
+from gpt_mesh.ops.attention.delta import delta_rule
 from gpt_mesh.ops.attention.linear import linear_attention
 from gpt_mesh.ops.attention.softmax import softmax_attention
 from gpt_mesh.ops.elementwise import activate, add, arrange, dropout, gate, normalize, rotate, scale

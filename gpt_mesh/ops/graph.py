@@ -3,12 +3,14 @@
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from gpt_mesh.config.layout import Layout
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import barrier
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.mesh.spmd import Slice
 from gpt_mesh.ops.operation import DeviceContext, GraphMesh, GraphOptions, Operation, Spec, value_of
 from gpt_mesh.ops.parameter import Parameter, Tuning, Weights
+from gpt_mesh.ops.quantized import Dequantize, parameters_for
 from gpt_mesh.ops.scan import Exit, grouped, lower_all
 from gpt_mesh.ops.weights import AccumulateGrad, Read
 
@@ -19,21 +21,24 @@ class Graph:
         multiples: Mapping[str, int] | None = None,
         options: GraphOptions | None = None,
         tuning: Tuning | None = None,
+        layout: Layout | None = None,
     ) -> None:
-        """`multiples` pads dimensions by name."""
+        """`multiples` pads dimensions by name. `layout` says only how quantized matrices are packed."""
         self.options, self.tuning = options or GraphOptions(), tuning or Tuning()
         self.mesh = GraphMesh(self.options)
         self.parameters: dict[str, Parameter] = {}
         self._multiples = multiples or {}
-        self._unpadded: dict[str, int] = {}
+        self._unpadded: dict[mtf.Dimension, int] = {}
+        self._layout = layout or Layout()
         self.transposed: Container[str] = ()  # Matrices that are stored transposed.
         self.dtypes: Mapping[str, tf.DType] = {}  # Those that are stored in 16 bits, frozen or not.
         # Every read takes this input, so that `mtf.gradients` visits them all.
         self.anchor = _Source(self.mesh, ([], tf.float32), lambda run: tf.zeros([])).outputs[0]
 
     def dimension(self, name: str, size: int) -> mtf.Dimension:
-        self._unpadded[name] = size
-        return mtf.Dimension(name, size + -size % self._multiples.get(name, 1))
+        padded = mtf.Dimension(name, size + -size % self._multiples.get(name, 1))
+        self._unpadded[padded] = size
+        return padded
 
     def input(self, name: str, dims: Sequence[mtf.Dimension], dtype: tf.DType) -> mtf.Tensor:
         """A tensor that is fed as this device's slice, except that a `sequence` is fed whole."""
@@ -75,14 +80,22 @@ class Graph:
         if name in self.transposed:
             dims, row_dims = [*dims[row_dims:], *dims[:row_dims]], len(dims) - row_dims
         dims = [mtf.Dimension("layers", len(layers)), *dims] if layers else dims
-        shape = tuple(self._unpadded.get(dim.name, dim.size) for dim in dims)
+        shape = tuple(self._unpadded.get(dim, dim.size) for dim in dims)
         parameter = Parameter(name, tuple(dims), shape, mean, std, row_dims, layers)
         if parameter.names[0] in self.tuning.frozen:
             parameter = replace(
                 parameter, trains=False, dtype=self.tuning.frozen_dtype if row_dims else tf.float32
             )
-        parameter = replace(parameter, dtype=self.dtypes.get(name, parameter.dtype))
-        return Read(self.anchor, self.parameters.setdefault(name, parameter), dtype).outputs[0]
+            if self.tuning.bits and name.startswith("layer") and name.endswith("/weight"):
+                parts = self._layout.parts(parameter.layer.dims[row_dims - 1].name)
+                codes, scales = (
+                    self._read(one, one.dtype) for one in parameters_for(parameter, self.tuning.bits, parts)
+                )
+                return Dequantize(codes, scales, dtype).outputs[0]
+        return self._read(replace(parameter, dtype=self.dtypes.get(name, parameter.dtype)), dtype)
+
+    def _read(self, parameter: Parameter, dtype: tf.DType) -> mtf.Tensor:
+        return Read(self.anchor, self.parameters.setdefault(parameter.name, parameter), dtype).outputs[0]
 
     def backward(self, ys: Sequence[mtf.Tensor], gradients: Sequence[mtf.Tensor]) -> None:
         """Adds the operations that accumulate every parameter's gradient."""

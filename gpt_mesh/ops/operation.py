@@ -11,6 +11,8 @@ from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.mesh.spmd import SpmdMeshImpl
 from gpt_mesh.ops.parameter import Weights
 
+STATE = "state"  # Ends the name of a buffer that is replaced, and so must not be advanced twice.
+
 Spec = tuple[Sequence[mtf.Dimension], tf.DType]
 
 

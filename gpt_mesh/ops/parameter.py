@@ -1,5 +1,6 @@
 """A model's parameters, and where a lowered graph finds them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -7,6 +8,19 @@ from typing import Any, Protocol
 from gpt_mesh.config.layout import Axes
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.mesh.variables import names_in
+
+SCALES = "/scales"  # A quantized matrix is two parameters: its codes under its own name, and this below it.
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a matrix is quantized, in blocks along one dimension. Only the last two depend on the layout."""
+
+    bits: int
+    shape: tuple[int, ...]  # Of the matrix itself, in one layer.
+    along: int
+    per_word: int  # Codes in an int32.
+    per_scale: int  # Codes for each stored scale. It is less than a block where slices would cut through one.
 
 
 @dataclass(frozen=True)
@@ -20,6 +34,14 @@ class Parameter:
     layers: tuple[str, ...] = ()  # For a stack, the layers whose parameters lie along its first dimension.
     trains: bool = True
     dtype: tf.DType = tf.float32  # As it is stored.
+    packing: Packing | None = None
+
+    @property
+    def count(self) -> int:
+        """How many of the model's parameters it stands for."""
+        if not self.packing:
+            return math.prod(self.shape)
+        return math.prod(self.packing.shape) * len(self.names) * (not self.name.endswith(SCALES))
 
     @property
     def is_matrix(self) -> bool:
@@ -46,6 +68,7 @@ class Tuning:
     rank: int = 0
     scale: float = 0.0
     token_ids: tuple[int, ...] = ()  # The tokens whose rows of a frozen table train, ascending.
+    bits: int | None = None  # Of the layers' frozen projections and experts, if they are quantized.
 
     def frozen_in(self, layer: str) -> frozenset[str]:
         return frozenset(name.removeprefix(layer) for name in self.frozen if name.startswith(layer))

@@ -16,7 +16,7 @@ from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.mesh.spmd import Slice
 from gpt_mesh.mesh.stacks import Rows
-from gpt_mesh.ops.operation import DeviceContext, PassThrough, spec_of, value_of
+from gpt_mesh.ops.operation import STATE, DeviceContext, PassThrough, spec_of, value_of
 from gpt_mesh.ops.weights import AccumulateGrad
 
 
@@ -166,7 +166,8 @@ def _through_stages(device: Device, passes: Callable[[Carry], Carry], start: Car
 
     def one_round(done: tf.Tensor, carry: Carry) -> tuple:
         x = tf.where(stage > 0, device.collectives.next(carry.x, axes), start.x)
-        return done + 1, passes(carry._replace(x=x))
+        states = {name: state for name, state in start.buffers.items() if name.endswith(STATE)}
+        return done + 1, passes(carry._replace(x=x, buffers=carry.buffers | states))
 
     _, carry = jit.loop(lambda done, _: done < stages, one_round, (tf.constant(0), start))
     return carry._replace(x=device.broadcast(carry.x, axes, stages - 1))

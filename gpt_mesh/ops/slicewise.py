@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from gpt_mesh.config.layout import Layout
 from gpt_mesh.mesh.device import Device
+from gpt_mesh.mesh.jit import barrier
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.ops.operation import Cost, Operation, Spec, spec_of
 
@@ -34,6 +35,7 @@ class _Gradient(Operation):
         self._forward, self._used = forward, list(dys)
 
     def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
+        slices = tuple(barrier(slices))  # Or XLA would keep the forward pass's temporaries instead.
         dys, xs = slices[: len(self._used)], [tf.identity(x) for x in slices[len(self._used) :]]
         ys = self._forward.function(*xs)
         floats = [x for x in xs if x.dtype.is_floating]

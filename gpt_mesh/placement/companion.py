@@ -41,7 +41,9 @@ class Companion:
                 config.model, storage if config[key] else replace(storage, tuning=plain), n_vocab, True
             )
         own = config.companion or config.model
-        settings = replace(own, n_vocab=n_vocab)
+        settings = replace(
+            own, n_vocab=n_vocab, n_positions=own.positions, n_ctx=min(config.model.n_ctx, own.positions)
+        )
         # An axis that does not divide its dimension leaves it whole. So is a teacher's width, which the loss needs.
         sizes = fixed_sizes(settings) | {"sequence": config.model.n_ctx, "memory_length": config.model.n_ctx}
         whole = [name for name, size in sizes.items() if size % layout.parts(name)] + ["embd"] * (

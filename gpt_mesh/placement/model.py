@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from gpt_mesh.mesh.shim import tf
 from gpt_mesh.mesh.variables import ReadRegion, Region, host_of
 from gpt_mesh.model import parameters_of
 from gpt_mesh.ops import random
+from gpt_mesh.ops.parameter import SCALES
+from gpt_mesh.placement.quantizing import quantizing
 from gpt_mesh.placement.served import Served, served
 from gpt_mesh.placement.storage import Storage
 
@@ -50,11 +52,16 @@ class PlacedModel:
         # It lacks bits that are stored.
         self.is_rounded = bool(self._served.dtypes) and served_from != self.dtype
         self.parameters = parameters or parameters_of(settings, self.graph())
-        if sum(math.prod(p.shape) for p in self.parameters.values()) >= _LARGE:
+        if sum(p.count for p in self.parameters.values()) >= _LARGE:
             gc.collect()  # The weights of a model that was dropped live on in its graphs' cycles.
         self.weights = {name: mesh.unset_variable(storage.weights(p)) for name, p in self.parameters.items()}
         # By the name that each tensor has in a checkpoint, the parameter or the stack that holds it.
-        self.stored = {name: p for p in self.parameters.values() for name in p.names}
+        self.stored = {
+            name: p for p in self.parameters.values() for name in p.names if not name.endswith(SCALES)
+        }
+        self.packings = {name: p.packing for name, p in self.stored.items() if p.packing}
+        # Gives a quantized matrix whole, as the stored model has it. Whoever restores the weights sets it.
+        self.original: Callable[[str], np.ndarray]
 
     def graph(self) -> ops.Graph:
         graph = self.storage.graph(self.settings.vocab_size)
@@ -62,7 +69,7 @@ class PlacedModel:
         return graph
 
     def oriented(self, read: ReadRegion) -> ReadRegion:
-        """`read` for this model's variables, of which some may be transposed."""
+        """`read` for this model's variables, of which some may be transposed or quantized."""
 
         def read_as_held(name: str, shape: tuple[int, ...], region: Region) -> Any:
             if not (cut := self._turn(name)):
@@ -70,7 +77,7 @@ class PlacedModel:
             value = read(name, shape[cut:] + shape[:cut], region[cut:] + region[:cut])
             return np.moveaxis(np.asarray(value), range(-cut, 0), range(cut))
 
-        return read_as_held
+        return quantizing(read_as_held, self.packings)
 
     def _turn(self, name: str) -> int:
         """How many of the dimensions that end a stored tensor come first in its variable."""
@@ -130,6 +137,8 @@ class PlacedModel:
 
     def whole(self, name: str) -> np.ndarray:
         """One of the `stored` tensors in this process's memory. With several processes, all must call it."""
+        if name in self.packings:
+            return np.array(self.original(name), np.float32)
         cut = self._turn(name)
         return np.moveaxis(self._whole_as_held(name), range(cut), range(-cut, 0))
 

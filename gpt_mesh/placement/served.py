@@ -33,7 +33,10 @@ def served(
     large = {
         name
         for name, p in graph.parameters.items()
-        if p.is_matrix and math.prod(p.layer.shape) >= LEAST_ELEMENTS and not name.endswith((A, B))
+        if p.is_matrix
+        and not p.packing
+        and math.prod(p.layer.shape) >= LEAST_ELEMENTS
+        and not name.endswith((A, B))
     }
     reads = [op for op in graph.mesh.graph.operations if isinstance(op, Read)]
     wide = {op.parameter.name for op in reads if op.outputs[0].dtype != dtype and stored_dtype != dtype}

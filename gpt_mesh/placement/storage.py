@@ -21,11 +21,15 @@ class Storage:
     def graph(self, n_vocab: int, selective_recompute: bool = False) -> ops.Graph:
         """An empty graph whose `vocab` is padded for this layout, and if it is large, for matmul tiles."""
         multiple = self.layout.parts("vocab") * (64 if n_vocab >= 4096 else 1)
-        rereads = self.scan_layers or (self.shard_state == "all" and bool(self.batch_axes))
+        rereads = (
+            self.scan_layers
+            or bool(self.tuning.bits)
+            or (self.shard_state == "all" and bool(self.batch_axes))
+        )
         options = ops.GraphOptions(
             self.scan_layers, rereads, selective_recompute, self.layout.parts("layers")
         )
-        return ops.Graph({"vocab": multiple}, options, self.tuning)
+        return ops.Graph({"vocab": multiple}, options, self.tuning, self.layout)
 
     def compute(self, parameter: ops.Parameter) -> Sharding:
         axes = tuple(self.layout.axes_of(dim.name) for dim in parameter.dims)

@@ -19,13 +19,16 @@ def remedy(plan: Plan) -> dict[str, Any] | None:
 
 
 def _adapters(plan: Plan) -> dict[str, Any] | None:
-    """For tuning that does not fit: the largest usual rank of LoRA that does."""
+    """For tuning that does not fit: the largest usual rank of LoRA that does, or else the most bits."""
     config = plan.config
     ranks = [rank for rank in _RANKS if rank < (config.tuning.lora_rank or math.inf)]
     if not config.run.init_from:
         return None
-    return _first_fit(plan, _keeping_numbers(plan)) or _first_fit(
-        plan, ({"lora_rank": rank} for rank in ranks)
+    rank = {} if config.tuning.lora_rank else {"lora_rank": _RANKS[1]}
+    return (
+        _first_fit(plan, _keeping_numbers(plan))
+        or _first_fit(plan, ({"lora_rank": rank} for rank in ranks))
+        or _first_fit(plan, (rank | {"frozen_bits": bits} for bits in (8, 4)))
     )
 
 
@@ -96,6 +99,8 @@ def _remedies(plan: Plan) -> Iterator[dict[str, Any]]:
         yield {"precision": "auto"}
     if config.run.init_from and not config.tuning.lora_rank:
         yield {"lora_rank": _RANKS[1]}
+    if config.run.init_from and config.tuning.frozen_bits != 4:
+        yield {"frozen_bits": 4}
     if config.optimizer.opt_name != "adafactor" or config.optimizer.beta1:
         yield {"opt_name": "adafactor", "beta1": 0}
     while n_ctx >= 256:

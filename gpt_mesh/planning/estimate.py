@@ -1,7 +1,6 @@
 """One device's memory, traffic and time, from a walk over the very graph that training would run."""
 
 import contextlib
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -96,7 +95,7 @@ def estimate(training: TrainingGraph, hardware: Hardware) -> Estimate:
     update += summed / hardware.link_along(layout, layout.axes_of("batch", "sequence"))
     seconds = micro_batch * (batching.count + stages - 1) + update
     return Estimate(
-        parameters=sum(math.prod(p.shape) for p in training.parameters.values()),
+        parameters=sum(p.count for p in training.parameters.values()),
         weights=weights,
         gradients=walk.gradients,
         optimizer=slots,

@@ -94,7 +94,7 @@ def _ranked(config: Config, hardware: Hardware, layouts: list[Layout]) -> list[L
     def shallow(n_layer: int) -> Config:
         return config.replace(
             n_layer=n_layer,
-            attention_types=None,
+            attention_types=["delta"] if model.is_recurrent else None,
             freeze=None,
             lora_targets=None,
             moe_layers=list(range(n_layer)) if model.moe_layers else None,

@@ -1,5 +1,7 @@
 """How a run stores its parameters: stacked for a loop over layers or not, and in which type."""
 
+from dataclasses import replace
+
 from gpt_mesh.config import Config, Layout
 from gpt_mesh.model.tuning import tuning_of
 from gpt_mesh.optim import make_optimizer
@@ -17,7 +19,7 @@ def storage_of(config: Config, layout: Layout, hardware: Hardware, trains: bool 
     )
     scans |= layout.parts("layers") > 1
     tuning = tuning_of(config.model, config.tuning, precision_of(config, hardware))
-    return Storage(layout, config.mesh.shard_state, scans, tuning)
+    return Storage(layout, config.mesh.shard_state, scans, replace(tuning, bits=config.tuning.frozen_bits))
 
 
 def precision_of(config: Config, hardware: Hardware) -> str:

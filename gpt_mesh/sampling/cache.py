@@ -1,7 +1,7 @@
-"""The key-value cache, as the model sees it."""
+"""The cache of keys and values, and of recurrent states, as the model sees it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpt_mesh.mesh.device import Device
@@ -9,7 +9,7 @@ from gpt_mesh.mesh.jit import JitMode, current_gpu, current_mode
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.mesh.spmd import Slice
 from gpt_mesh.mesh.stacks import row
-from gpt_mesh.ops.operation import DeviceContext, Operation, value_of
+from gpt_mesh.ops.operation import STATE, DeviceContext, Operation, spec_of, value_of
 from gpt_mesh.ops.scatter import scatter_unique
 
 
@@ -24,6 +24,13 @@ class EmptyCache:
     def extend(self, layer: str, k: mtf.Tensor, v: mtf.Tensor) -> tuple[mtf.Tensor, mtf.Tensor]:
         self.tensors |= {f"{layer}keys": k, f"{layer}values": v}
         return k, v
+
+    def recall(self, layer: str, dims: Sequence[mtf.Dimension]) -> None:
+        return None
+
+    def remember(self, layer: str, state: mtf.Tensor, result: mtf.Tensor) -> mtf.Tensor:
+        self.tensors[layer + STATE] = state
+        return result
 
 
 class FedCache:
@@ -41,21 +48,25 @@ class FedCache:
         )
         return keys, values
 
+    def recall(self, layer: str, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
+        return _Recall(layer + STATE, dims, self._positions.mesh).outputs[0]
+
+    def remember(self, layer: str, state: mtf.Tensor, result: mtf.Tensor) -> mtf.Tensor:
+        return _Remember(layer + STATE, state, result).outputs[0]
+
 
 def move(device: Device, slices: Mapping[str, Any], inputs: Mapping[str, Any]) -> list[dict[str, tf.Tensor]]:
     """A program that copies keys and values from a `source` into rows of a `cache`. It returns both.
 
     `places` [rows, length] counts through the source's tokens, and is -1 in the rows that stay as they are. Without
-    a `cache` it makes one, with any token in those rows.
+    a `cache` it makes one, with any token in those rows. `rows` [rows, 1] is the same for recurrent states.
     """
-    places, cache = inputs["places"], {}
-    rows, length = places.shape
-    is_in_place = "cache" in inputs and current_mode() is JitMode.KERNELS
-    if is_in_place:
-        targets = tf.cast(tf.where(places[:, 0] >= 0)[:, 0], tf.int32)
-        places = tf.gather(places, targets)
+    cache, is_in_place = {}, "cache" in inputs and current_mode() is JitMode.KERNELS
+    targets = tf.cast(tf.where(inputs["rows"][:, 0] >= 0)[:, 0], tf.int32) if is_in_place else None
     for name, source in inputs["source"].items():
-        *stack, _, heads, _, features = source.shape
+        places = inputs["rows" if name.endswith(STATE) else "places"]
+        (rows, length), (*stack, _, heads, _, features) = places.shape, source.shape
+        places = tf.gather(places, targets) if is_in_place else places
         shape, row_size = [*stack, rows, heads, length, features], heads * length * features
         index = _vectors(source.shape, tf.maximum(places, 0)[:, None])
         new = tf.gather(tf.reshape(source, [-1, features]), index)
@@ -93,6 +104,39 @@ class _Write(Operation):
             )
             run.previous = [written if run.layer is None else row(written, run.layer)]
         lowering.set_tensor_lowering(self.outputs[0], Slice(run.previous[0]))
+
+
+class _Recall(Operation):
+    def __init__(self, buffer: str, dims: Sequence[mtf.Dimension], mesh: mtf.Mesh) -> None:
+        super().__init__([], [(dims, tf.float32)], mesh)
+        self._buffer = buffer
+
+    def lower(self, lowering: mtf.Lowering) -> None:
+        run: DeviceContext = lowering.mesh_impl(self)
+        state = run.buffers[self._buffer]
+        lowering.set_tensor_lowering(
+            self.outputs[0], Slice(state if run.layer is None else row(state, run.layer))
+        )
+
+
+class _Remember(Operation):
+    def __init__(self, buffer: str, state: mtf.Tensor, result: mtf.Tensor) -> None:
+        super().__init__([state, result], [spec_of(result)])
+        self._buffer = buffer
+
+    def lower(self, lowering: mtf.Lowering) -> None:
+        run: DeviceContext = lowering.mesh_impl(self)
+        state, result = (value_of(lowering, x) for x in self.inputs)
+        if run.layer is not None:
+            stack, index = run.buffers[self._buffer], run.layer[None]
+            # Stages go back to the earlier stack, so there it must stay as it is.
+            if current_mode() is JitMode.KERNELS and run.device.layout.parts("layers") == 1:
+                with tf.control_dependencies([result]):
+                    state = tf.raw_ops.InplaceUpdate(x=stack, i=index, v=state[None])
+            else:
+                state = tf.tensor_scatter_nd_update(stack, index[None], state[None])
+        run.buffers[self._buffer] = state
+        lowering.set_tensor_lowering(self.outputs[0], Slice(result))
 
 
 def _written(buffer: tf.Tensor, new: tf.Tensor, positions: tf.Tensor, layer: tf.Tensor | None) -> tf.Tensor:

@@ -11,6 +11,7 @@ from gpt_mesh.mesh.shim import tf
 from gpt_mesh.model import Tokens, gpt
 from gpt_mesh.ops.elementwise import soft_capped
 from gpt_mesh.ops.linear import times_transposed
+from gpt_mesh.ops.operation import STATE
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.placement.weights import DeviceWeights, cast_once
 from gpt_mesh.sampling.cache import EmptyCache, FedCache
@@ -29,7 +30,10 @@ class Decoder:
     def prefill(
         self, device: Device, slices: Mapping[str, Any], inputs: Mapping[str, tf.Tensor]
     ) -> dict[str, tf.Tensor]:
-        """The keys and values of `ids` [rows, width]. With `starts` and `origins`, a row holds several texts."""
+        """The keys and values of `ids` [rows, width]. With `starts` and `origins`, a row holds several texts.
+
+        A recurrent state is that after each row's `lengths` tokens.
+        """
         feeds = {**inputs, "positions": ops.positions_of(inputs["ids"])}
         graph, tokens = self._graph(device, feeds["ids"].shape, feeds)
         cache = EmptyCache()
@@ -64,7 +68,7 @@ class Decoder:
         rows, length = inputs["keys"].shape[0], self._length_of(inputs["state"]["cache"])
         masks, axes = "eos_id" in inputs, self.model.storage.batch_axes
         graph, tokens = self._graph(
-            device, (rows, 1), ["starts"] * masks + ["origins"] * self.restart_positions
+            device, (rows, 1), ["lengths"] + ["starts"] * masks + ["origins"] * self.restart_positions
         )
         cache = FedCache(tokens.positions, length)
         head, _ = gpt(graph, self.model.settings, tokens, self.model.dtype, cache=cache)
@@ -75,6 +79,7 @@ class Decoder:
         def body(step: tf.Tensor, _: tf.Tensor, record: tf.Tensor, state: dict) -> tuple:
             position, buffers = state["position"], dict(state["cache"])
             feeds = {"ids": state["token"][:, None], "positions": position[:, None]}
+            feeds["lengths"] = position + tf.cast(state["left"] > 0, tf.int32)
             if masks:
                 start = tf.where(tf.equal(state["token"], inputs["eos_id"]), position, state["start"])
                 feeds |= {"starts": start[:, None], "origins": start[:, None]}
@@ -103,7 +108,8 @@ class Decoder:
         return device.gather(record, axes, 0), state
 
     def _length_of(self, cache: Mapping[str, tf.Tensor]) -> int:
-        return min((x.shape[-2] for x in cache.values()), default=self.model.context)
+        lengths = (x.shape[-2] for name, x in cache.items() if not name.endswith(STATE))
+        return min(lengths, default=self.model.context)
 
     def _graph(self, device: Device, shape: Any, fed: Container[str]) -> tuple[ops.Graph, Tokens]:
         graph = self.model.graph()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections import deque
 from collections.abc import Generator, Iterable
 from typing import Any
@@ -122,7 +121,7 @@ class Engine:
             return rows if count > cache.rows else cache.rows, max(length, cache.length)
         # A CPU pays for each idle row.
         if self._reader.on_cpu and 2 * rows * length <= cache.rows * cache.length:
-            weights = sum(math.prod(parameter.shape) for parameter in self._model.parameters.values())
+            weights = sum(parameter.count for parameter in self._model.parameters.values())
             saved = weights * cache.rows * min(_AHEAD, max(sample.remaining for sample in samples))
             if saved > _SHRINK_FLOPS:
                 return rows, length

@@ -11,6 +11,7 @@ from gpt_mesh.data import bins
 from gpt_mesh.mesh.jit import JitMode
 from gpt_mesh.mesh.programs import Function, Programs
 from gpt_mesh.placement import packing
+from gpt_mesh.placement.model import pad_rows
 from gpt_mesh.placement.packing import Text
 from gpt_mesh.sampling.cache import move
 from gpt_mesh.sampling.decoder import Decoder
@@ -104,6 +105,8 @@ class Reader:
     def _reusable(self, held: Text, text: Text) -> int:
         """The tokens that are better copied than read. The rest is read for one text at a time, which is slower."""
         count = _common(held, text) if held.ids[: self._chunk] == text.ids[: self._chunk] else 0
+        if self._model.settings.is_recurrent and count < len(held.ids):  # A state cannot be taken back.
+            return 0
         return count if count >= (len(text.ids) - count) * self.parts else 0
 
     def _longest_start(
@@ -121,14 +124,17 @@ class Reader:
         if store in self.kept:
             self.kept.append(self.kept.pop(self.kept.index(store)))
         size, width = len(text.ids), self._chunk
-        length = next(x for x in (256 * 4**power for power in itertools.count()) if x >= size)
+        length = next(x for x in (256 * 4**power for power in itertools.count()) if x > size)
         row = self.resized(store, 1, min(length, self._model.context), {(place[0], 0): old})
-        ids = np.array([text.ids], np.int32)
-        columns = {"ids": ids, "positions": np.arange(size, dtype=np.int32)[None]}
+        ids = np.array([[*text.ids, 0]], np.int32)
+        columns = {"ids": ids, "positions": np.arange(size + 1, dtype=np.int32)[None]}
         columns |= text.boundaries.columns(ids)
         for start in range(count, size, width):
-            # The last pass starts early, rather than run into positions that the model may lack.
-            feeds = {name: x[:, min(start, size - width) :][:, :width] for name, x in columns.items()}
+            # The last pass is filled up at the text's next position, which the next step writes again.
+            places = np.minimum(np.arange(start, start + width, dtype=np.int32), size)
+            feeds = {name: x[:, places] for name, x in columns.items()} | {
+                "lengths": np.array([size], np.int32)
+            }
             row.tensors = self.run(self._decoder.read_on, [feeds | {"cache": own} for own in row.tensors])
         cache.texts[place] = text
         self._move(row, cache, {place: 0})
@@ -142,7 +148,7 @@ class Reader:
         width = self._width(
             max(packing.ROW_TOKENS * self.on_cpu, *(len(text.ids) for text in texts.values()))
         )
-        packs = [bins.pack([len(text.ids) for text in share], width) for share in shares]
+        packs = [self._rows_of(share, width) for share in shares]
         # A CPU takes a few rows at a time, which needs less memory and fewer shapes. An accelerator takes all.
         count = power_of_two(max(map(len, packs)))
         count = min(count, max(1, packing.ROW_TOKENS // width)) if self.on_cpu else count
@@ -150,6 +156,8 @@ class Reader:
             taken = [pack[first : first + count] for pack in packs]
             packed = Store(count, self._width(max(map(bins.used, itertools.chain(*taken)))))
             feeds = [packing.feeds_of(taken[x], shares[x], (count, packed.length)) for x in self.local_parts]
+            for part, own in zip(self.local_parts, feeds, strict=True):
+                own["lengths"] = pad_rows(np.array(list(map(bins.used, taken[part])), np.int32), count)
             packed.tensors = self.run(self._decoder.prefill, feeds)
             starts = {
                 (part, shares[part][span.text]): index * packed.length + span.start
@@ -162,6 +170,11 @@ class Reader:
             }
             cache.texts |= {place: texts[place] for place in firsts}
             self._move(packed, cache, firsts)
+
+    def _rows_of(self, texts: list[Text], width: int) -> list[bins.Row]:
+        if self._model.settings.is_recurrent:  # A row gives one state.
+            return [[bins.Span(index, 0, len(text.ids))] for index, text in enumerate(texts)]
+        return bins.pack([len(text.ids) for text in texts], width)
 
     def _width(self, size: int) -> int:
         if size <= _SHORT_PROMPT and self._model.context > 64:
@@ -177,7 +190,7 @@ class Reader:
             within = np.minimum(np.arange(target.length), max(last, 0))
             places[place] = np.minimum(first + within, source.rows * source.length - 1)
         inputs = [
-            {"source": own, "places": places[part]}
+            {"source": own, "places": places[part], "rows": places[part, :, :1] // source.length}
             for part, own in zip(self.local_parts, source.tensors, strict=True)
         ]
         for mine, own in zip(inputs, target.tensors, strict=False):

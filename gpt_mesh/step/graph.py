@@ -62,6 +62,7 @@ class TrainingGraph:
         graph.backward([*head.trained, *penalties], [*gradients, *[row_weights] * len(penalties)])
         self.parameters, self.gradient_order = graph.parameters, graph.gradient_order()
         self.trained = {name: parameter for name, parameter in graph.parameters.items() if parameter.trains}
+        self.quantized = {name for name, parameter in graph.parameters.items() if parameter.packing}
 
         self.optimizer = make_optimizer(config.optimizer, precision)
         slots = {

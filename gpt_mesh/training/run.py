@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpt_mesh import files
-from gpt_mesh.checkpoint.native.writing import Saver
+from gpt_mesh.checkpoint.native.writing import Originals, Saver
 from gpt_mesh.config import size
 from gpt_mesh.data.batches import Batches, input_fn_batches
 from gpt_mesh.errors import InputError
@@ -47,7 +47,11 @@ class Run:
         self.inputs = inputs = with_safe_precision(inputs, machine, trains=True)
         config, hardware = preflight.step_config(inputs), machine.hardware
         if hardware.memory and config.mesh.check_memory:
-            size.check_memory(config.model, hardware.memory * hardware.count)
+            size.check_memory(
+                config.model,
+                hardware.memory * hardware.count,
+                bool(config.run.init_from or config.tuning.frozen_bits),
+            )
         self._plan, self._is_chief = make_plan(config, hardware), machine.devices.is_chief
         if not self._plan.fits and config.mesh.check_memory:
             raise InputError(advice.misfit_message(self._plan))
@@ -95,10 +99,16 @@ class Run:
             folder.check(inputs)
         tokenizer = inputs.data.tokenizer_if_known()
         state = TrainState(inputs, self._machine, self._plan, boundaries_of(inputs))
-        frozen = [name for name in graph.parameters if name not in graph.trained]
+        held = {name: x for name, x in state.variables.items() if name not in graph.quantized}
+        frozen, placed = (
+            [name for name in graph.parameters if name in held and name not in graph.trained],
+            state.model.placed,
+        )
+        shapes = {name: packing.shape for name, packing in placed.packings.items()}
+        originals = Originals(shapes, placed.original) if shapes else None
         resumed = state.resumed.path if state.resumed else None
         self._saver = Saver(
-            state.mesh, state.variables, inputs.config, tokenizer, frozen, resumed, self._has_room
+            state.mesh, held, inputs.config, tokenizer, frozen, resumed, self._has_room, originals
         )
         if preflight.has_new_held_out(inputs):
             state.forget_best()

@@ -28,6 +28,13 @@ ORIGINAL = {"original_max_position_embeddings": 8}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 0.1, "high_freq_factor": 1.0, **ORIGINAL}
 YARN = {"rope_type": "yarn", "factor": 2.0, **ORIGINAL}
 GEMMA = LLAMA | {"head_dim": 16, "query_pre_attn_scalar": 6, "sliding_window": 5, "pad_token_id": None}
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 5.0, 9.0]}
+DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
 FAMILIES = {
     "gpt2": ("gpt2", {}),
     "gpt_neo": ("gpt_neo", NEO),
@@ -59,6 +66,21 @@ FAMILIES = {
         "gemma3_text",
         GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     ),
+    "mixtral": ("mixtral", LLAMA | {"num_local_experts": 4, "sliding_window": 5}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        LLAMA
+        | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "mlp_only_layers": [0]},
+    ),
+    "smollm3": ("smollm3", LLAMA | {"no_rope_layer_interval": 2, "pad_token_id": None}),
+    "phi3": (
+        "phi3",
+        LLAMA
+        | {"rope_scaling": LONGROPE, "partial_rotary_factor": 0.75, "pad_token_id": None}
+        | {"max_position_embeddings": 64, "original_max_position_embeddings": 16},
+    ),
+    "olmo2": ("olmo2", LLAMA | {"pad_token_id": None}),
+    "qwen3_5": ("qwen3_5_text", LLAMA | DELTA | {"head_dim": 16, "full_attention_interval": 2}),
 }
 IDS = random_ids(4, 16)
 

@@ -1,4 +1,4 @@
-"""Llama 3, Qwen2, GPT-NeoX and Gemma in every form that a model runs in, against transformers."""
+"""The families beyond GPT-2 and Llama in every form that a model runs in, against transformers."""
 
 import copy
 import json
@@ -22,7 +22,8 @@ from gpt_mesh.model.rotary import rotation
 from gpt_mesh.ops.attention import cudnn
 from gpt_mesh.ops.attention.blockwise import AttentionOptions
 
-NEW = ["llama3", "qwen2", "gpt_neox", "gemma2", "gemma3"]
+RECENT = ["mixtral", "qwen3_moe", "smollm3", "phi3", "olmo2", "qwen3_5"]
+NEW = ["llama3", "qwen2", "gpt_neox", "gemma2", "gemma3", *RECENT]
 LAYOUTS = {
     "heads": TWO_BY_TWO,
     "width": {**TWO_BY_TWO, "layout": "embd:x,features_per_head:y,vocab:y", "shard_state": "all"},
@@ -47,7 +48,7 @@ def assert_same_step(estimator, model):
     read, (loss, gradients) = reader_of(lookup.open_model("gradients")), gradients_of(estimator, ids)
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     for name, gradient in gradients.items():
-        assert "key/bias" in name or relative_error(gradient, read(name, gradient.shape)) < 1e-3, name
+        assert "key/bias" in name or relative_error(gradient, read(name, gradient.shape)) < 1e-4, name
 
 
 def assert_same_text(estimator, model):
@@ -75,7 +76,17 @@ def test_a_family_gives_the_logits_of_transformers_on_a_mesh(family):
     np.testing.assert_allclose(Estimator.load("theirs", **TWO_BY_TWO).logits(IDS), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["gpt_neox", "gemma2", *map(long, ["llama3", "qwen2", "gemma3"])])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gpt_neox",
+        "gemma2",
+        "qwen3_moe",
+        "olmo2",
+        "qwen3_5",
+        *map(long, ["llama3", "qwen2", "gemma3", "mixtral", "smollm3", "phi3"]),
+    ],
+)
 def test_a_family_has_the_gradients_and_the_text_of_transformers(family):
     model, estimator = saved(family), Estimator.load("theirs")
     assert_same_step(estimator, model)
@@ -94,9 +105,9 @@ def test_capped_logits_are_scored_and_drawn_from():
 
 @pytest.mark.long
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("family", ["qwen2", "gpt_neox", "gemma2", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen2", "gpt_neox", "gemma2", "gemma3", *RECENT])
 def test_a_family_trains_scores_and_samples_in_a_loop_on_any_layout(family, layout, compiled_kernels):
-    model = saved(family, config={"num_hidden_layers": 4, "layer_types": None})
+    model = saved(family, config={"num_hidden_layers": 4, "layer_types": None, "mlp_only_layers": []})
     estimator = Estimator.load("theirs", **LAYOUTS[layout], scan_layers=True)
     assert any(variable.sharding.layers for variable in estimator.model.placed.weights.values())
     assert_same_scores(estimator, model)
@@ -104,7 +115,7 @@ def test_a_family_trains_scores_and_samples_in_a_loop_on_any_layout(family, layo
     assert_same_text(estimator, model)
 
 
-@pytest.mark.parametrize("family", ["gemma2", *map(long, ["qwen2", "gpt_neox", "gemma3"])])
+@pytest.mark.parametrize("family", ["gemma2", *map(long, ["qwen2", "gpt_neox", "gemma3", *RECENT])])
 def test_a_gpus_step_has_the_gradients_of_transformers(family, as_gpus):
     model = saved(family)
     as_gpus()
@@ -113,7 +124,7 @@ def test_a_gpus_step_has_the_gradients_of_transformers(family, as_gpus):
 
 @pytest.mark.long
 @pytest.mark.parametrize("devices", ["gpus", "tpu"])
-@pytest.mark.parametrize("family", ["qwen2", "gpt_neox", "gemma2", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen2", "gpt_neox", "gemma2", "gemma3", *RECENT])
 def test_a_family_follows_transformers_on_a_mesh_of_accelerators(family, devices, as_gpus):
     model = saved(family)
     if devices == "gpus":
@@ -167,7 +178,7 @@ def test_scaled_frequencies_are_those_of_transformers_also_after_export(scaling)
 @pytest.mark.parametrize(
     ("kind", "older"),
     [
-        *((kind, {}) for kind in ("qwen2", "gpt_neox", "gemma2", "gemma3_text")),
+        *((kind, {}) for kind in ("qwen2", "gpt_neox", "gemma2", "gemma3_text", "gemma3", *RECENT)),
         (
             "gpt_neox",
             {"rotary_pct": 0.5, "rotary_emb_base": 500, "rope_scaling": {"type": "linear", "factor": 2.0}},
@@ -234,12 +245,13 @@ def test_a_setting_that_cannot_act_is_refused(values, named):
         small(architecture="llama", **values)
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", "gpt_neox", "gemma2", "gemma3"])
+@pytest.mark.parametrize("architecture", ["qwen2", "gpt_neox", "gemma2", "gemma3", *RECENT])
 def test_an_architecture_has_the_defaults_and_the_parameters_of_its_class(architecture):
     model = small(architecture=architecture, n_layer=7).model
     stored = config_of(model)
     assert stored["model_type"].startswith(architecture)
-    theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**stored))
+    config = transformers.AutoConfig.for_model(**stored, pad_token_id=None)
+    theirs = transformers.AutoModelForCausalLM.from_config(config)
     assert sum(np.prod(x.shape) for x in parameters_of(model).values()) == theirs.num_parameters()
     usual = transformers.AutoConfig.for_model(stored["model_type"], num_hidden_layers=7)
     for key in "layer_types", "rope_parameters", "rms_norm_eps", "final_logit_softcapping", "sliding_window":

@@ -24,6 +24,7 @@ TEXTS = [
 ]
 LLAMA = {"architecture": "llama", "n_kv_head": 2}
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 16}
+LONGROPE = YARN | {"rope_type": "longrope", "short_factor": [1, 1, 1], "long_factor": [2, 5, 9]}
 GEMMA = {"local_attention_radius": 4, "n_kv_head": 2, "head_size": 16, "query_pre_attn_scalar": 5}
 MODELS = {
     "gpt2": {"no_weight_tie": True},
@@ -45,13 +46,27 @@ MODELS = {
         "rotary_scaling": YARN,
         "rotary_base": 50,
     },
+    "mixtral": {"architecture": "mixtral", "n_kv_head": 2},
+    "qwen3moe": {"architecture": "qwen3_moe", "moe_params": {"moe_top_k": 3, "moe_hidden_size": 24}},
+    "smollm3": {"architecture": "smollm3", "n_layer": 4, "n_kv_head": 2},
+    "phi3": {"architecture": "phi3", "n_kv_head": 2, "rotary_fraction": 0.75, "rotary_scaling": LONGROPE},
+    "olmo2": {"architecture": "olmo2", "n_kv_head": 2},
+    "qwen35 with LoRA": {
+        **{
+            "architecture": "qwen3_5",
+            "attention_types": ["delta", "global"],
+            "head_size": 32,
+            "n_kv_head": 2,
+        },
+        **{"delta_value_heads": 6, "delta_head_size": 16, "lora_rank": 2},
+    },
 }
 
 
 @llama_cpp.needed
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_computes_each_architecture_as_we_do(name):
-    estimator = perturbed(Estimator(small(n_layer=2, n_ctx=64, **MODELS[name])), std=0.25)
+    estimator = perturbed(Estimator(small(**{"n_layer": 2, "n_ctx": 64} | MODELS[name])), std=0.25)
     estimator.export("out", "gguf")
     with llama_cpp.serving("out") as post:
         llama_cpp.assert_continues_alike(post, estimator, list(b"To be, or not to be"))

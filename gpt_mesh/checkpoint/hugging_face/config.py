@@ -1,9 +1,11 @@
 """Between a Hugging Face `config.json` and our settings, in both directions."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
-from gpt_mesh.checkpoint.hugging_face.families import FAMILIES, Values, flag
+from gpt_mesh.checkpoint.hugging_face.families import FAMILIES, WRAPPERS, Values
+from gpt_mesh.checkpoint.hugging_face.rules import flag
 from gpt_mesh.config import Config, ModelSettings
 from gpt_mesh.config.config import FIELDS
 from gpt_mesh.config.declare import checked, one_of, show
@@ -31,11 +33,14 @@ _LACKING: dict[str, tuple] = {
 }
 # Our keys for which their null has the meaning of ours.
 _OPTIONAL = ("n_inner", "n_kv_head", "head_size", "attention_softcap", "logit_softcap")
+_LIKE_LLAMA = ("llama", "mistral", "qwen3", "gpt2", "gpt_neo", "smollm3", "mixtral", "qwen3_moe", "phi3")
 # For each architecture, the families that share what no key sets, best first.
 _TRIED = {
     "gpt_neo": ("gpt_neo", "gpt2"),
     "gpt2": ("gpt2", "gpt_neo", "llama", "mistral", "qwen3"),
-    "llama": ("llama", "mistral", "qwen3", "gpt2", "gpt_neo"),
+    **{name: (name, *_LIKE_LLAMA) for name in ("llama", "mixtral", "qwen3_moe", "smollm3", "phi3")},
+    "olmo2": ("olmo2",),
+    "qwen3_5": ("qwen3_5_text",),
     "qwen2": ("qwen2",),
     "gpt_neox": ("gpt_neox",),
     "gemma2": ("gemma2", "gemma3_text"),
@@ -51,11 +56,25 @@ class NoForm(InputError):
         self.reason = reason
 
 
+def text_part(stored: Values) -> Values:
+    """The config of a model's language model: its own, unless it wraps one."""
+    if not isinstance(kind := stored.get("model_type"), str) or kind not in WRAPPERS:
+        return stored
+    if not isinstance(inner := stored.get("text_config") or {}, dict):
+        raise InputError(f"text_config: must be an object, not {show(inner)}.")
+    tied = flag(stored, "tie_word_embeddings", WRAPPERS[kind].tied)
+    outer = {key: stored[key] for key in _LACKING if key in stored}
+    return inner | outer | {"model_type": WRAPPERS[kind].text, "tie_word_embeddings": tied}
+
+
 def settings_of(stored: Values) -> Values:
     """Our config keys. Errors name their key, and leave the file's name to the caller."""
+    stored = text_part(stored)
     kind = stored.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
-        raise InputError(f"model_type: {show(kind)} is not supported. These are: {', '.join(FAMILIES)}.")
+        raise InputError(
+            f"model_type: {show(kind)} is not supported. These are: {', '.join([*FAMILIES, *WRAPPERS])}."
+        )
     family, settings = FAMILIES[kind], {}
     for key, harmless in (_LACKING | {key: (value,) for key, value in family.fixed.items()}).items():
         if stored.get(key) is not None and stored[key] not in harmless:
@@ -71,7 +90,9 @@ def settings_of(stored: Values) -> Values:
         settings[ours] = value
     settings |= family.read(stored)
     settings["no_weight_tie"] = not flag(stored, "tie_word_embeddings", family.tied)
-    settings["n_ctx"] = settings["n_positions"]
+    settings.setdefault("n_ctx", settings["n_positions"])
+    if settings.get("moe_layers"):
+        settings["moe_activation"] = settings["activation_function"]
     return Config(settings).given
 
 
@@ -123,8 +144,22 @@ def lost(ours: Mapping[str, Any], back: Mapping[str, Any]) -> list[str]:
         "local_rotary_base": "local" not in ours["attention_types"]
         or (ours["local_rotary_base"] is None and ours["rotary_scaling"] is None),
         "moe_activation": not ours["moe_layers"],
+        "moe_params": _arithmetic(ours) == _arithmetic(back),
+        "n_inner": len(ours["moe_layers"] or ()) == ours["n_layer"],
+        "no_rotary_interval": (ours["no_rotary_interval"] or math.inf) > ours["n_layer"]
+        and not back["no_rotary_interval"],
         # A bias that the model lacks is written as zeros.
         "bias": not ours["bias"],
         "qkv_bias": not (ours["bias"] and ours["qkv_bias"]),
     }
     return [f"{key}={show(value)}" for key, value in ours.items() if value != back[key] and not idle.get(key)]
+
+
+def _arithmetic(structure: Mapping[str, Any]) -> Values | None:
+    """What `moe_params` means for the logits."""
+    if not (experts := structure["moe_params"]):
+        return None
+    return experts | {
+        "moe_loss_coef": 0,
+        "moe_hidden_size": experts["moe_hidden_size"] or structure["n_inner"],
+    }

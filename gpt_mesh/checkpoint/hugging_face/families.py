@@ -3,17 +3,12 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpt_mesh.checkpoint.hugging_face import rotary
+from gpt_mesh.checkpoint.hugging_face import rotary, rules
 from gpt_mesh.config import ModelSettings
-from gpt_mesh.config.config import FIELDS
-from gpt_mesh.config.declare import checked, of_kind, one_of, show
-from gpt_mesh.errors import InputError
 
 Values = dict[str, Any]
-
-_LAYER_TYPES = {"full_attention": "global", "sliding_attention": "local"}
 
 
 @dataclass(frozen=True)
@@ -28,110 +23,18 @@ class Family:
     fixed: Values = field(default_factory=dict)
 
 
-def _read_gpt_neo(stored: Values) -> Values:
-    given = stored.get("attention_types") or [[["global", "local"], 12]]
-    kinds = [
-        one_of("attention_types", x, ("global", "local")) for x in checked(FIELDS["attention_types"], given)
-    ]
-    # Our `gpt_neo` has the original's untied head, which transformers' is not.
-    architecture = "gpt_neo" if flag(stored, "tie_word_embeddings", True) else "gpt2"
-    return {
-        "architecture": architecture,
-        "attention_types": kinds,
-        "scale_attention": False,
-        "qkv_bias": False,
-    }
+class Wrapper(NamedTuple):
+    """A model that also sees images. Its text part is read, and the rest is left out."""
+
+    text: str  # That part's `model_type`.
+    tied: bool
 
 
-def _write_gpt_neo(settings: ModelSettings) -> Values:
-    kinds = ["local" if kind == "local" else "global" for kind in settings.layer_kinds]
-    return {"attention_types": [[kinds, 1]], "attention_layers": kinds}
-
-
-def _read_llama(stored: Values) -> Values:
-    if stored.get("layer_types") and stored["layer_types"] != ["full_attention"] * _layers(stored):
-        raise InputError(f"layer_types: {show(stored['layer_types'])} is not supported.")
-    biased = flag(stored, "attention_bias", False)
-    if biased != flag(stored, "mlp_bias", False):
-        raise InputError("attention_bias and mlp_bias differ; biases are supported in both or in neither.")
-    return rotary.read(stored) | {"architecture": "llama", "bias": biased, "qkv_bias": biased}
-
-
-def _write_llama(settings: ModelSettings) -> Values:
-    return rotary.write(settings) | {"attention_bias": settings.bias, "mlp_bias": settings.bias}
-
-
-def _read_mistral(stored: Values) -> Values:
-    if (window := stored.get("sliding_window", 4096)) is None:
-        return _read_llama(stored)
-    return _read_llama(stored) | {
-        "attention_types": [[["local"], _layers(stored)]],
-        "local_attention_radius": of_kind("sliding_window", window, int),
-    }
-
-
-def _read_qwen(stored: Values, **settings: Any) -> Values:
-    slides = flag(stored, "use_sliding_window", False) and stored.get("sliding_window", 4096) is not None
-    first = of_kind("max_window_layers", stored.get("max_window_layers", 28), int) if slides else 0
-    windows = _read_windows(stored, [slides and index >= first for index in range(_layers(stored))])
-    if "local_attention_radius" in windows and not slides:
-        raise InputError("layer_types: sliding_attention needs use_sliding_window and a sliding_window.")
-    return rotary.read(stored) | windows | settings
-
-
-def _write_qwen(settings: ModelSettings) -> Values:
-    if "local" not in settings.layer_kinds:
-        return rotary.write(settings)
-    sliding = {"use_sliding_window": True, "max_window_layers": settings.layer_kinds.index("local")}
-    return rotary.write(settings) | _write_windows(settings) | sliding
-
-
-def _read_gemma2(stored: Values) -> Values:
-    windows = _read_windows(stored, [index % 2 == 0 for index in range(_layers(stored, 26))])
-    return rotary.read(stored) | windows | {"architecture": "gemma2"}
-
-
-def _read_gemma3(stored: Values) -> Values:
-    period = checked(FIELDS["n_layer"], stored.get("sliding_window_pattern", 6), "sliding_window_pattern")
-    windows = _read_windows(stored, [(index + 1) % period > 0 for index in range(_layers(stored, 26))])
-    return rotary.read_by_layer(stored) | windows | {"architecture": "gemma3"}
-
-
-def _write_gemma(settings: ModelSettings) -> Values:
-    # Some readers of Gemma know the tanh form by this name only.
-    activation = {"hidden_activation": "gelu_pytorch_tanh"} if settings.activation_function == "gelu" else {}
-    scalar = {"query_pre_attn_scalar": settings.query_pre_attn_scalar or settings.features_per_head}
-    return _write_windows(settings) | activation | scalar
-
-
-def _read_windows(stored: Values, usual: list[bool]) -> Values:
-    """`usual` says which layers are local if the file does not list them."""
-    kinds = ["local" if is_local else "global" for is_local in usual]
-    if (listed := stored.get("layer_types")) is not None:
-        if not isinstance(listed, list) or len(listed) != len(usual):
-            raise InputError(f"layer_types: must list {len(usual)} layers, not {show(listed)}.")
-        kinds = [_LAYER_TYPES[one_of("layer_types", kind, tuple(_LAYER_TYPES))] for kind in listed]
-    if "local" not in kinds:
-        return {"attention_types": None}
-    radius = checked(FIELDS["local_attention_radius"], stored.get("sliding_window", 4096), "sliding_window")
-    return {"attention_types": kinds, "local_attention_radius": radius}
-
-
-def _write_windows(settings: ModelSettings) -> Values:
-    kinds = ["sliding_attention" if kind == "local" else "full_attention" for kind in settings.layer_kinds]
-    return {"layer_types": kinds, "sliding_window": settings.local_attention_radius}
-
-
-def _layers(stored: Values, default: int = 32) -> int:
-    return checked(FIELDS["n_layer"], stored.get("num_hidden_layers", default), "num_hidden_layers")
-
-
-def flag(stored: Values, key: str, default: bool) -> bool:
-    return default if stored.get(key) is None else of_kind(key, stored[key], bool)
-
-
-def _llama_keys(vocab: int, inner: int, positions: int, kv_heads: int | None, head: int | None) -> dict:
-    return {
+def _llama_keys(
+    vocab: int, inner: int, positions: int, kv_heads: int | None, head: int | None, **others: Any
+) -> dict:
+    """`others` are defaults that differ from Llama's."""
+    keys: dict[str, tuple[str, Any]] = {
         "n_vocab": ("vocab_size", vocab),
         "n_positions": ("max_position_embeddings", positions),
         "n_embd": ("hidden_size", 4096),
@@ -143,6 +46,7 @@ def _llama_keys(vocab: int, inner: int, positions: int, kv_heads: int | None, he
         "activation_function": ("hidden_act", "silu"),
         "norm_epsilon": ("rms_norm_eps", 1e-6),
     }
+    return keys | {ours: (keys[ours][0], default) for ours, default in others.items()}
 
 
 def _gemma_keys(vocab: int, positions: int, logit_softcap: float | None) -> dict:
@@ -190,8 +94,8 @@ FAMILIES = {
             "local_attention_radius": ("window_size", 256),
         },
         tied=True,
-        read=_read_gpt_neo,
-        write=_write_gpt_neo,
+        read=rules.read_gpt_neo,
+        write=rules.write_gpt_neo,
         dropouts={
             "embed_dropout": "embed_dropout",
             "attn_dropout": "attention_dropout",
@@ -202,15 +106,15 @@ FAMILIES = {
         "LlamaForCausalLM",
         _llama_keys(32000, 11008, 2048, None, None),
         tied=False,
-        read=_read_llama,
-        write=_write_llama,
+        read=rules.read_llama,
+        write=rules.write_llama,
         fixed={"use_sliding_window": False},
     ),
     "mistral": Family(
         "MistralForCausalLM",
         _llama_keys(32000, 14336, 131072, 8, None),
         tied=False,
-        read=_read_mistral,
+        read=rules.read_mistral,
         write=lambda settings: rotary.write(settings) | {"sliding_window": settings.local_attention_radius},
         fixed={"use_sliding_window": False},
     ),
@@ -218,15 +122,15 @@ FAMILIES = {
         "Qwen2ForCausalLM",
         _llama_keys(151936, 22016, 32768, 32, None),
         tied=False,
-        read=functools.partial(_read_qwen, architecture="qwen2"),
-        write=_write_qwen,
+        read=functools.partial(rules.read_qwen, architecture="qwen2"),
+        write=rules.write_qwen,
     ),
     "qwen3": Family(
         "Qwen3ForCausalLM",
         _llama_keys(151936, 22016, 32768, 32, 128),
         tied=False,
-        read=functools.partial(_read_qwen, architecture="llama", qk_norm=True),
-        write=_write_qwen,
+        read=functools.partial(rules.read_qwen, architecture="llama", qk_norm=True),
+        write=rules.write_qwen,
         fixed={"attention_bias": False},
     ),
     "gpt_neox": Family(
@@ -243,8 +147,8 @@ FAMILIES = {
             "parallel_residual": ("use_parallel_residual", True),
         },
         tied=False,
-        read=lambda stored: rotary.read_partial(stored) | {"architecture": "gpt_neox"},
-        write=rotary.write_partial,
+        read=lambda stored: rotary.read_neox(stored) | {"architecture": "gpt_neox"},
+        write=rotary.write_neox,
         dropouts={"attn_dropout": "attention_dropout", "res_dropout": "hidden_dropout"},
         fixed={"attention_bias": True},
     ),
@@ -252,17 +156,66 @@ FAMILIES = {
         "Gemma2ForCausalLM",
         _gemma_keys(256000, 8192, 30.0) | {"attention_softcap": ("attn_logit_softcapping", 50.0)},
         tied=True,
-        read=_read_gemma2,
-        write=lambda settings: rotary.write(settings) | _write_gemma(settings),
+        read=rules.read_gemma2,
+        write=lambda settings: rotary.write(settings) | rules.write_gemma(settings),
         fixed=_GEMMA_FIXED,
     ),
     "gemma3_text": Family(
         "Gemma3ForCausalLM",
         _gemma_keys(262208, 131072, None),
         tied=True,
-        read=_read_gemma3,
-        write=lambda settings: rotary.write_by_layer(settings) | _write_gemma(settings),
+        read=rules.read_gemma3,
+        write=lambda settings: rotary.write_by_layer(settings) | rules.write_gemma(settings),
         # transformers has this key for Gemma 3, and does not apply it.
         fixed=_GEMMA_FIXED | {"attn_logit_softcapping": None},
     ),
+    "mixtral": Family(
+        "MixtralForCausalLM",
+        _llama_keys(32000, 14336, 131072, 8, None, norm_epsilon=1e-5),
+        tied=False,
+        read=rules.read_mixtral,
+        write=rules.write_mixtral,
+        fixed={"router_jitter_noise": 0.0},
+    ),
+    "qwen3_moe": Family(
+        "Qwen3MoeForCausalLM",
+        _llama_keys(151936, 6144, 32768, 4, None, n_embd=2048, n_layer=24),
+        tied=False,
+        read=rules.read_qwen3_moe,
+        write=rules.write_qwen3_moe,
+        fixed={"attention_bias": False, "use_sliding_window": False},
+    ),
+    "smollm3": Family(
+        "SmolLM3ForCausalLM",
+        _llama_keys(128256, 11008, 32768, 4, None, n_embd=2048, n_layer=36, n_head=16),
+        tied=True,
+        read=rules.read_smollm3,
+        write=rules.write_smollm3,
+        fixed={"use_sliding_window": False},
+    ),
+    "phi3": Family(
+        "Phi3ForCausalLM",
+        _llama_keys(32064, 8192, 4096, None, None, n_embd=3072, norm_epsilon=1e-5),
+        tied=False,
+        read=rules.read_phi3,
+        write=rules.write_phi3,
+        dropouts={"attn_dropout": "attention_dropout", "res_dropout": "resid_pdrop"},
+    ),
+    "olmo2": Family(
+        "Olmo2ForCausalLM",
+        _llama_keys(50304, 11008, 2048, None, None, norm_epsilon=1e-5),
+        tied=False,
+        read=lambda stored: rotary.read(stored) | {"architecture": "olmo2"},
+        write=rotary.write,
+        fixed={"attention_bias": False},
+    ),
+    "qwen3_5_text": Family(
+        "Qwen3_5ForCausalLM",
+        _llama_keys(248320, 12288, 32768, 4, 256, n_head=16),
+        tied=False,
+        read=rules.read_qwen3_5,
+        write=rules.write_qwen3_5,
+        fixed={"attention_bias": False, "attn_output_gate": True},
+    ),
 }
+WRAPPERS = {"gemma3": Wrapper("gemma3_text", tied=True), "qwen3_5": Wrapper("qwen3_5_text", tied=False)}

@@ -7,12 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gpt_mesh import files, hub
 from gpt_mesh.checkpoint.hugging_face import config as hugging_face_config
 from gpt_mesh.checkpoint.hugging_face import safetensors
+from gpt_mesh.checkpoint.hugging_face.families import WRAPPERS
 from gpt_mesh.checkpoint.hugging_face.names import TensorName, full_name, head_of, places_of
 from gpt_mesh.checkpoint.hugging_face.safetensors import StoredTensor
-from gpt_mesh.checkpoint.source import Source
+from gpt_mesh.checkpoint.source import Source, whole_region
 from gpt_mesh.config import Config, limits
 from gpt_mesh.config.reading import read_json_object
 from gpt_mesh.console import note
@@ -22,6 +25,8 @@ from gpt_mesh.tokenizer.loading import LocalFolder
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 # Masks and tables of frequencies, which older releases of transformers saved with the weights.
 _BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.rotary_emb\.inv_freq$")
+# The parts that see images, and Qwen's layer that guesses ahead.
+_BESIDE = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.")
 
 # A file's path by its name, or None where the folder or the repository has no such file.
 _Find = Callable[[str], str | None]
@@ -35,7 +40,7 @@ class HuggingFaceModel(Source):
     @property
     def dtype(self) -> str:
         """The type that all weights are stored in; float32 if they differ."""
-        dtypes = {self.tensors[place.tensor].dtype for place in self.places.values()}
+        dtypes = {self.tensors[name].dtype for place in self.places.values() for name in place.tensors}
         return dtypes.pop() if len(dtypes) == 1 and "F64" not in dtypes else "F32"
 
     def has(self, name: str) -> bool:
@@ -43,20 +48,28 @@ class HuggingFaceModel(Source):
 
     def read(self, name: str, shape: tuple[int, ...], region: tuple[slice, ...]) -> Any:
         place = self.places[name]
-        tensor, wanted = self.tensors[place.tensor], place.stored_shape(shape)
+        if not place.experts:
+            return self._read(place, place.tensor, shape, region)
+        return np.stack([self._read(place, one, shape[1:], region[1:]) for one in place.tensors[region[0]]])
+
+    def _read(
+        self, place: TensorName, name: str, shape: tuple[int, ...], region: tuple[slice, ...]
+    ) -> np.ndarray:
+        tensor, wanted = self.tensors[name], place.stored_shape(shape)
         if tensor.shape != wanted:
             raise InputError(
-                f"{tensor.path}: {place.tensor} has shape {list(tensor.shape)}, but {CONFIG} describes "
+                f"{tensor.path}: {name} has shape {list(tensor.shape)}, but {CONFIG} describes "
                 f"{list(wanted)}. Use the config that was saved with these weights."
             )
+        if place.share:
+            return place.part_of(tensor.read(wanted, whole_region(wanted))).reshape(shape)[region]
         order = place.order(len(shape))
-        sizes, spans = [shape[i] for i in order], [region[i] for i in order]
-        if place.third is not None:
-            sizes.insert(place.thirds_axis, 3)
-            spans.insert(place.thirds_axis, slice(place.third, place.third + 1))
-        value = tensor.read(tuple(sizes), tuple(spans))
-        value = value if place.third is None else value.squeeze(place.thirds_axis)
+        value = tensor.read(tuple(shape[i] for i in order), tuple(region[i] for i in order))
         return value.transpose([order.index(i) for i in range(len(shape))])
+
+
+class TextPart(HuggingFaceModel):
+    """The language model within a larger one, which transformers knows by other names."""
 
 
 def is_model(model: str) -> bool:
@@ -80,9 +93,13 @@ def open_model(model: str) -> HuggingFaceModel:
         settings = hugging_face_config.settings_of(stored)
     except InputError as error:
         raise InputError(f"{model if model.startswith(hub.PREFIX) else path}: {error}") from None
+    is_wrapped, stored = stored["model_type"] in WRAPPERS, hugging_face_config.text_part(stored)
     kind = stored["model_type"]
     head, places = head_of(kind), places_of(kind, Config(settings).model)
-    tensors = {full_name(kind, name): tensor for name, tensor in _tensors(model, find).items()}
+    found = _tensors(model, find)
+    tensors = {full_name(kind, name): tensor for name, tensor in found.items() if not _BESIDE.match(name)}
+    if left_out := sorted({match[2] for match in map(_BESIDE.match, found) if match}):
+        note(f"{model}: only its language model is used and exported, without {' and '.join(left_out)}.")
     if head in tensors and "output/weight" not in places:  # Of two tied tensors, either may be the one saved.
         embedding = tensors.setdefault(places["token_embedding"].tensor, tensors[head])
         if embedding is tensors[head] or embedding.equals(tensors[head]):
@@ -91,11 +108,11 @@ def open_model(model: str) -> HuggingFaceModel:
             note(f"{model}: {CONFIG} ties {head} to the embedding, but they differ. Both are kept, untied.")
             settings = hugging_face_config.settings_of(stored | {"tie_word_embeddings": False})
             places = places_of(kind, Config(settings).model)
-    _check_tensors(model, {place.tensor for place in places.values()}, tensors)
+    _check_tensors(model, {name for place in places.values() for name in place.tensors}, tensors)
     has_tokenizer = _first(model, find, ["tokenizer.json"], ["vocab.json", "merges.txt"])
     tokenizer = model if model.startswith(hub.PREFIX) else LocalFolder(model)
     name = hub.resolve(model.removeprefix(hub.PREFIX))[0] if model.startswith(hub.PREFIX) else model
-    return HuggingFaceModel(
+    return (TextPart if is_wrapped else HuggingFaceModel)(
         path=model,
         name=os.path.basename(os.path.abspath(name)),
         settings=settings,

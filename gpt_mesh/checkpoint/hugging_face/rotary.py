@@ -4,7 +4,7 @@ from typing import Any
 
 from gpt_mesh.config import ModelSettings
 from gpt_mesh.config.config import FIELDS
-from gpt_mesh.config.declare import checked, show
+from gpt_mesh.config.declare import checked, one_of, show
 from gpt_mesh.config.rotary import ORIGINAL, parse_scaling
 from gpt_mesh.errors import InputError
 
@@ -14,12 +14,12 @@ _BASE, _FRACTION = "rope_theta", "partial_rotary_factor"
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 
 
-def read(stored: Values, base_key: str = _BASE) -> Values:
+def read(stored: Values, base_key: str = _BASE, default_base: float = 1e4) -> Values:
     """For a family whose layers are all alike, and turn whole heads."""
     key, rope = _in_force(stored)
-    if stored.get(ORIGINAL) is not None and _type_of(rope) in ("llama3", "yarn"):
+    if stored.get(ORIGINAL) is not None and _type_of(rope) in ("llama3", "yarn", "longrope"):
         rope = rope | {ORIGINAL: stored[ORIGINAL]}
-    settings = _settings(key, rope, stored, base_key, 1e4)
+    settings = _settings(key, rope, stored, base_key, default_base)
     if (other := _object(stored, "rope_parameters").get(_BASE)) not in (None, settings["rotary_base"]):
         raise InputError(
             f"rope_scaling: hides rope_parameters, whose {_BASE} is {show(other)}. Move its keys into that."
@@ -34,19 +34,54 @@ def write(settings: ModelSettings) -> Values:
     return {_BASE: settings.rotary_base, "rope_parameters": parameters, **older}
 
 
-def read_partial(stored: Values) -> Values:
-    """For GPT-NeoX, which turns a part of each head."""
+def read_partial(stored: Values, default: float, older: str = _FRACTION, base_key: str = _BASE) -> Values:
+    """For a family that turns a part of each head. For text, Qwen's sections for images all turn alike."""
     key, rope = _in_force(stored)
-    name = _FRACTION if _FRACTION in rope else "rotary_pct"
-    fraction = checked(FIELDS["rotary_fraction"], rope.get(name, stored.get(name, 0.25)), name)
+    name = _FRACTION if _FRACTION in rope else older
+    fraction = checked(FIELDS["rotary_fraction"], rope.get(name, stored.get(name, default)), name)
+    rope = {name: value for name, value in rope.items() if not name.startswith("mrope_")}
     whole = stored | {key: rope | {_FRACTION: 1}, _FRACTION: 1}
-    return read(whole, "rotary_emb_base") | {"rotary_fraction": fraction}
+    return read(whole, base_key) | {"rotary_fraction": fraction}
 
 
-def write_partial(settings: ModelSettings) -> Values:
+def write_partial(settings: ModelSettings, older: str = _FRACTION) -> Values:
     stored = write(settings)
-    stored["rope_parameters"][_FRACTION] = stored["rotary_pct"] = settings.rotary_fraction
+    stored["rope_parameters"][_FRACTION] = stored[older] = settings.rotary_fraction
+    return stored
+
+
+def read_neox(stored: Values) -> Values:
+    return read_partial(stored, 0.25, "rotary_pct", "rotary_emb_base")
+
+
+def write_neox(settings: ModelSettings) -> Values:
+    stored = write_partial(settings, "rotary_pct")
     stored["rotary_emb_base"] = stored.pop(_BASE)
+    return stored
+
+
+def read_long(stored: Values) -> Values:
+    """For Phi-3, whose only scaling is `longrope`, under three names. It opens with its frequencies for short texts."""
+    key, rope = _in_force(stored)
+    if one_of(f"{key}.rope_type", _type_of(rope), ("default", "longrope", "su", "yarn")) == "default":
+        return read_partial(stored, 1.0)
+    positions, original = (
+        checked(FIELDS["n_positions"], stored.get(name, 4096), name)
+        for name in ("max_position_embeddings", ORIGINAL)
+    )
+    rope = rope | {"rope_type": "longrope", "factor": rope.get("factor") or max(1, positions / original)}
+    return read_partial(stored | {key: rope, ORIGINAL: original}, 1.0) | {"n_ctx": min(positions, original)}
+
+
+def write_long(settings: ModelSettings) -> Values:
+    stored = write_partial(settings)
+    if scaling := stored.get("rope_scaling"):
+        stored[ORIGINAL] = scaling.get(ORIGINAL, settings.positions)
+        if (
+            scaling["factor"] == settings.positions / stored[ORIGINAL]
+        ):  # transformers 4 takes no other keys here.
+            rest = {name: x for name, x in scaling.items() if name not in ("rope_type", "factor", ORIGINAL)}
+            stored["rope_scaling"] = {"type": scaling["rope_type"], **rest}
     return stored
 
 
@@ -83,7 +118,7 @@ def _in_force(stored: Values) -> tuple[str, Values]:
 
 def _settings(key: str, rope: Values, stored: Values, base_key: str, default_base: float) -> Values:
     if (fraction := rope.get(_FRACTION, stored.get(_FRACTION))) not in (None, 1):
-        raise InputError(f"{_FRACTION}: {show(fraction)} is supported only in gpt_neox.")
+        raise InputError(f"{_FRACTION}: {show(fraction)} is not supported in this model_type.")
     if _GLOBAL in rope or _LOCAL in rope:
         raise InputError(f"{key}: values for each type of layer are supported only in gemma3_text.")
     name = _BASE if _BASE in rope else base_key

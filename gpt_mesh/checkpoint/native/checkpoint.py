@@ -155,6 +155,9 @@ class Checkpoint(Source):
             "raise the run's keep_checkpoints."
         )
 
+    def reopened(self) -> "Checkpoint":
+        return dataclasses.replace(self, held_in=None)
+
     def has(self, name: str) -> bool:
         return name in self.manifest["tensors"]
 

@@ -13,10 +13,12 @@ from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpt_mesh import files, plugins
 from gpt_mesh.checkpoint import native, origins
 from gpt_mesh.checkpoint.native.sharing import SharedBundle
-from gpt_mesh.checkpoint.source import Progress
+from gpt_mesh.checkpoint.source import Progress, whole_region
 from gpt_mesh.config import Config
 from gpt_mesh.errors import InputError, RunError, reason_of
 from gpt_mesh.host import runtime
@@ -27,6 +29,7 @@ from gpt_mesh.tokenizer import Tokenizer
 
 # Tensors are stored in pieces of at most this size, so that any mesh can read its slices and little more.
 PIECE_ELEMENTS = 1 << 23
+_COPIED_ELEMENTS = 1 << 26
 # The threads are kept between saves: each new one would leave a buffer of 8 MB in another of malloc's arenas.
 _WRITERS = ThreadPoolExecutor(256, "write")
 
@@ -38,6 +41,13 @@ class _Entry(NamedTuple):
 
 
 _Entries = dict[str, list[_Entry]]  # By the host that holds them.
+
+
+class Originals(NamedTuple):
+    """Frozen tensors that the devices hold only quantized. They are stored as their model has them."""
+
+    shapes: dict[str, tuple[int, ...]]
+    read: Callable[[str], np.ndarray]
 
 
 class Saver:
@@ -52,6 +62,7 @@ class Saver:
         frozen: Collection[str] = (),
         resumed: str | None = None,
         in_background: bool = False,
+        originals: Originals | None = None,
     ) -> None:
         """The `frozen` variables are written once. Later checkpoints link to those files, or to `resumed`'s.
 
@@ -60,7 +71,7 @@ class Saver:
         self._mesh, self._config, self._tokenizer = mesh, config, tokenizer
         self._shared = SharedBundle.of(resumed) if frozen and resumed and mesh.devices.is_chief else None
         self._start = origins.record(config, resumed) if mesh.devices.is_chief else {}
-        self._frozen = {name: state[name] for name in frozen}
+        self._frozen, self._originals = {name: state[name] for name in frozen}, originals
         self._state = {name: variable for name, variable in state.items() if name not in frozen}
         self._thread = ThreadPoolExecutor(1, "save")
         self._pending: Future | None = None
@@ -83,11 +94,14 @@ class Saver:
                 files.make_dirs(folder)
                 files.open_file(files.join(folder, native.UNFINISHED), "wb").close()
         shared = self._shared if self._shared and self._shared.link_into(folder) else None
+        types = _types_of(self._frozen)
         if self._frozen and not mesh.sum_over_processes(shared is not None)[0]:
             with _together(mesh, folder):
                 _write(
                     _entries(self._frozen, False), files.join(folder, f"part-{native.FROZEN}-{mesh.local[0]}")
                 )
+                if self._originals and mesh.devices.is_chief:
+                    types |= _copy(self._originals, files.join(folder, f"part-{native.FROZEN}-original"))
         entries = _entries(self._state, on_host=self._writes_later)
         if not self._writes_later:
             with _together(mesh, folder):
@@ -106,10 +120,13 @@ class Saver:
                     self._tokenizer.save(folder)
                 if after:
                     after.result()
-                frozen = {native.FROZEN: _types_of(self._frozen)} if self._frozen else {}
+                frozen = {native.FROZEN: types} if self._frozen else {}
                 more = self._start | (shared.fields if shared else frozen)
                 more |= {"only_best": True} if only_best else {}
-                saved = _write_marker(folder, self._frozen | self._state, config, progress, more)
+                shapes = stored_shapes(self._frozen | self._state) | (
+                    self._originals.shapes if self._originals else {}
+                )
+                saved = _write_marker(folder, shapes, config, progress, more)
                 self._shared = SharedBundle.after(saved, shared) if self._frozen else None
                 files.remove(files.join(folder, native.UNFINISHED))
 
@@ -169,11 +186,28 @@ def _entries(state: State, on_host: bool) -> _Entries:
     entries: _Entries = defaultdict(list)
     for name, variable in state.items():
         for each, region, value in variable.stored(name, on_host):
-            value = tf.bitcast(value, tf.int16) if value.dtype == tf.float16 else value  # See the reader.
-            for piece, part in _pieces(region, value):
-                spec = native.slice_spec(variable.sharding.layer.shape, piece)
-                entries[host_of(value)].append(_Entry(each, spec, part))
+            entries[host_of(value)] += _entries_of(each, variable.sharding.layer.shape, region, value)
     return entries
+
+
+def _entries_of(name: str, shape: tuple[int, ...], region: Region, value: tf.Tensor) -> list[_Entry]:
+    value = tf.bitcast(value, tf.int16) if value.dtype == tf.float16 else value  # See the reader.
+    return [_Entry(name, native.slice_spec(shape, piece), part) for piece, part in _pieces(region, value)]
+
+
+def _copy(originals: Originals, prefix: str) -> dict[str, str]:
+    """Writes them a few at a time, and returns their types."""
+    types, waiting = {}, list[_Entry]()
+    for left, (name, shape) in enumerate(originals.shapes.items(), 1 - len(originals.shapes)):
+        value = originals.read(name)
+        with tf.device("CPU:0"):
+            value = tf.constant(value if value.itemsize == 2 else value.astype(np.float32))
+        types[name] = value.dtype.name
+        waiting += _entries_of(name, shape, whole_region(shape), value)
+        if not left or sum(math.prod(entry.value.shape) for entry in waiting) >= _COPIED_ELEMENTS:
+            _write({"CPU:0": waiting}, f"{prefix}-{len(types)}")
+            waiting = []
+    return types
 
 
 def _write(entries: _Entries, prefix: str) -> None:
@@ -225,7 +259,7 @@ def _types_of(state: State) -> dict[str, str]:
 
 
 def _write_marker(
-    folder: str, state: State, config: Config, progress: Progress, more: dict[str, Any]
+    folder: str, shapes: dict[str, tuple[int, ...]], config: Config, progress: Progress, more: dict[str, Any]
 ) -> native.Checkpoint:
     """Raises `InputError` instead if the checkpoint would not load."""
     stored: dict[str, dict[str, Any]] = {}
@@ -245,7 +279,7 @@ def _write_marker(
         "working_folder": os.getcwd(),
         "versions": versions(),
         "files": stored,
-        "tensors": {name: list(shape) for name, shape in stored_shapes(state).items()},
+        "tensors": {name: list(shape) for name, shape in shapes.items()},
         **({"plugins": named} if (named := plugins.files_of(config.model)) else {}),
         **more,
     }

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from gpt_mesh.checkpoint import adapters
+from gpt_mesh import ops
 from gpt_mesh.config import ModelSettings
-from gpt_mesh.export.llama_cpp.architectures import Architecture, query_factor
+from gpt_mesh.export.llama_cpp.architectures import QKV, Architecture, query_factor
 from gpt_mesh.export.weights import Exported
 from gpt_mesh.model import parameters_of
 from gpt_mesh.model.rotary import rotation
@@ -30,6 +31,22 @@ _PARTS = {
     "mlp/gate": "ffn_gate",
     "mlp/out": "ffn_down",
     "mlp_post_norm": "post_ffw_norm",
+    "mlp/router": "ffn_gate_inp",
+    "mlp/experts/in": "ffn_up_exps",
+    "mlp/experts/gate": "ffn_gate_exps",
+    "mlp/experts/out": "ffn_down_exps",
+}
+_FACTORS = {"llama3": ["rope_freqs"], "longrope": ["rope_factors_short", "rope_factors_long"]}
+_DELTA = {
+    **QKV,
+    **{f"{part}/filter": "ssm_conv1d" for part in QKV},
+    "attention/gate": "attn_gate",
+    "attention/decay": "ssm_alpha",
+    "attention/decay/bias": "ssm_dt",
+    "attention/decay/log_gain": "ssm_a",
+    "attention/strength": "ssm_beta",
+    "attention/output_norm": "ssm_norm",
+    "attention/output": "ssm_out",
 }
 
 
@@ -45,52 +62,97 @@ def tensors_of(
     parts: dict[str, list[Tensor]] = {}
     for name, tensor in _pieces(model, architecture, theirs, n_tokens):
         parts.setdefault(name, []).append(tensor)
-    tensors = {name: some[0] if len(some) == 1 else _joined(some) for name, some in parts.items()}
-    if (scaling := theirs.rotary_scaling) and scaling.rope_type == "llama3":
-        scaled = np.array(rotation(theirs, "global").frequencies)
+    tensors = {name: _joined(name, some, theirs) for name, some in parts.items()}
+    scaled = np.array(rotation(theirs, "global").frequencies)
+    # Both of longrope's are those in force, so that llama.cpp's context does not choose.
+    for name in _FACTORS.get(theirs.rotary_scaling.rope_type, []) if theirs.rotary_scaling else []:
         factors = theirs.rotary_base ** -(np.arange(len(scaled)) / len(scaled)) / scaled
-        tensors["rope_freqs.weight"] = Tensor(factors.shape, lambda: factors)
+        tensors[f"{name}.weight"] = Tensor(factors.shape, factors.copy)
     return tensors
 
 
 def _pieces(
     model: Exported, architecture: Architecture, theirs: ModelSettings, n_tokens: int
 ) -> Iterator[tuple[str, Tensor]]:
-    present, head = parameters_of(model.settings), theirs.features_per_head
-    scaled = "attention/query_norm" if theirs.qk_norm else "attention/query"
+    present, parameters = parameters_of(model.settings), dict(parameters_of(theirs))
 
-    def read(name: str, shape: tuple[int, ...], part: str, wanted: tuple[int, ...]) -> np.ndarray:
-        value = np.asarray(model.read(name, shape) if name in present else np.zeros(shape), np.float32)
+    def read(parameter: ops.Parameter) -> np.ndarray:
+        name, shape = parameter.name, parameter.shape
+        return np.asarray(model.read(name, shape) if name in present else np.zeros(shape), np.float32)
+
+    for name, one in list(parameters.items()):
+        # llama.cpp's GPT-2 and GPT-NeoX need that bias.
+        if not theirs.rmsnorm and name.endswith(tuple(f"{part}/weight" for part in QKV)):
+            bias = replace(
+                one, name=name.replace("weight", "bias"), shape=one.shape[1:], dims=one.dims[1:], row_dims=0
+            )
+            parameters.setdefault(bias.name, bias)
+    for name, parameter in parameters.items():
         if name in _TABLES:
-            return value[: wanted[0]]
-        value = value.reshape(wanted[::-1]).T
-        if name.endswith("gain"):
+            shape = (parameter.shape[0] if "position" in name else n_tokens, parameter.shape[1])
+            yield (
+                f"{_TABLES[name]}.weight",
+                Tensor(shape, functools.partial(_first_rows, read, parameter, shape[0])),
+            )
+        else:
+            yield _piece(parameter, functools.partial(read, parameter), architecture, theirs)
+
+
+def _first_rows(
+    read: Callable[[ops.Parameter], np.ndarray], parameter: ops.Parameter, count: int
+) -> np.ndarray:
+    return read(parameter)[:count]
+
+
+def _piece(
+    parameter: ops.Parameter,
+    read: Callable[[], np.ndarray],
+    architecture: Architecture,
+    theirs: ModelSettings,
+) -> tuple[str, Tensor]:
+    name, shape, cut, dims = (
+        parameter.name,
+        parameter.shape,
+        parameter.row_dims,
+        [x.name for x in parameter.dims],
+    )
+    layer, _, rest = (
+        name.removeprefix("layer_").partition("/") if name.startswith("layer_") else ("", "", name)
+    )
+    part, _, kind = rest.rpartition("/")
+    is_delta, lead = bool(layer) and theirs.layer_kinds[int(layer)] == "delta", dims.count("experts")
+    names = _PARTS | dict(architecture.names) | (_DELTA if is_delta else {})
+    wanted = (*shape[:lead], math.prod(shape[cut:]), *[math.prod(shape[lead:cut])] * bool(cut))
+
+    def converted() -> np.ndarray:
+        value = read()
+        if is_delta and "group" in dims:  # There, value heads go through the key heads in turn.
+            value = value.swapaxes(dims.index("heads"), dims.index("group"))
+        value = value.reshape(*wanted[:lead], -1, wanted[lead]).swapaxes(-1, -2).reshape(wanted)
+        if kind == "log_gain":
+            return -np.exp(value)
+        if kind == "gain" and part != "attention/output_norm":
             value = value + VARIANTS[theirs.architecture].gain_offset
-        if part == scaled:
+        if part == ("attention/query_norm" if theirs.qk_norm else "attention/query") and not is_delta:
             value = value * query_factor(architecture, theirs)
         if architecture.interleaves and part in ("attention/query", "attention/key"):
-            value = value.reshape(-1, 2, head // 2, *wanted[1:]).swapaxes(1, 2).reshape(wanted)
+            value = (
+                value.reshape(-1, 2, theirs.features_per_head // 2, *wanted[1:])
+                .swapaxes(1, 2)
+                .reshape(wanted)
+            )
         return value
 
-    shapes = {name: parameter.shape for name, parameter in parameters_of(theirs).items()}
-    for name, shape in list(shapes.items()):
-        if architecture.joins_qkv and name.endswith(tuple(f"{part}/weight" for part in _QKV)):
-            shapes.setdefault(name.replace("weight", "bias"), shape[1:])
-    for name, shape in shapes.items():
-        layer, _, rest = name.partition("/") if name.startswith("layer_") else ("", "", name)
-        part, _, kind = rest.rpartition("/")
-        wanted: tuple[int, ...]
-        if name in _TABLES:
-            stored, wanted = _TABLES[name], (shape[0] if "position" in name else n_tokens, shape[1])
-        else:
-            stored = "attn_qkv" if architecture.joins_qkv and part in _QKV else _PARTS[part]
-            cut = adapters.input_dims(name) if kind == "weight" else 0
-            wanted = (math.prod(shape[cut:]), *[math.prod(shape[:cut])] * bool(cut))
-        prefix = f"blk.{layer.removeprefix('layer_')}." * bool(layer)
-        tensor = Tensor(wanted, functools.partial(read, name, shape, part, wanted))
-        yield f"{prefix}{stored}.{'bias' if kind == 'bias' else 'weight'}", tensor
+    stored = f"blk.{layer}." * bool(layer) + (names.get(rest) or names[part])
+    return stored + {"bias": ".bias", "log_gain": ""}.get(kind, ".weight"), Tensor(wanted, converted)
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
+def _joined(name: str, parts: list[Tensor], settings: ModelSettings) -> Tensor:
+    """A gate comes before the MLP's input, and after each head's queries."""
+    if len(parts) == 1:
+        return parts[0]
+    parts, groups = parts[::-1] if ".ffn_up." in name else parts, settings.n_head if ".attn_q." in name else 1
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    return Tensor(shape, lambda: np.concatenate([part.read() for part in parts]))
+    return Tensor(
+        shape, lambda: np.concatenate([part.read().reshape(groups, -1) for part in parts], 1).reshape(shape)
+    )

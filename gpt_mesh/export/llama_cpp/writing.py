@@ -51,7 +51,7 @@ def write(model: Exported, folder: str) -> None:
     if wanted is not Type.F16 and Type.F16 in types.values():
         note(f"Matrices whose width is no multiple of 32 cannot be {wanted.name.lower()}, and are float16.")
     opening = tokenizer.decode(tokenizer.conventions.opening) * tokens["add_bos_token"]
-    recipe = modelfile(WEIGHTS, tokenizer, options, settings.positions, opening)
+    recipe = modelfile(WEIGHTS, tokenizer, options, settings.longest_text, opening)
     with output.staged(folder, "gguf") as staging:
         _write(writer, tensors, types, files.join(staging, WEIGHTS))
         files.write_bytes(files.join(staging, "Modelfile"), recipe.encode())
@@ -75,7 +75,7 @@ def _add_sampling(writer: gguf.GGUFWriter, options: SamplingOptions) -> None:
 
 
 def _type_of(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
-    if len(shape) == 1 or name.startswith("position_embd"):
+    if len(shape) == 1 or any(part in name for part in ("position_embd", "ffn_gate_inp", "ssm_conv1d")):
         return Type.F32
     if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
         return Type.F16

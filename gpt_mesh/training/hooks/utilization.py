@@ -7,6 +7,7 @@ from typing import Any
 from gpt_mesh.config import ModelSettings
 from gpt_mesh.errors import InputError
 from gpt_mesh.host.accelerators import tpu_generation
+from gpt_mesh.model.variants import VARIANTS
 from gpt_mesh.planning.hardware import named_hardware
 from gpt_mesh.planning.plan import Plan
 from gpt_mesh.training.hooks.observer import Observer
@@ -24,18 +25,26 @@ def flops_per_token(model: ModelSettings) -> int:
     """Six for each multiplication of the forward pass. Recomputation, padding and plug-ins do not count."""
     head, inward = model.features_per_head, 2 if model.mlp_glu else 1
     mlp = (inward + 1) * model.n_embd * model.inner_size
-    experts = model.n_embd * (2 * (inward + 1) * model.expert_size + model.experts.moe_num_experts)
+    experts = model.n_embd * (
+        model.experts.moe_top_k * (inward + 1) * model.expert_size + model.experts.moe_num_experts
+    )
     mlp *= "mlp" in (model.branches or ["mlp"])
     keys = {
         "global": model.n_ctx + model.num_mem_kv,
         "local": min(model.n_ctx, model.local_attention_radius),
         "linear": head,
     }
+    gates = model.n_embd * model.n_head * head * VARIANTS[model.architecture].gates_attention
     total = model.n_embd * model.vocab_size
     for index, kind in enumerate(model.layer_kinds):
         total += (experts if index in (model.moe_layers or ()) else mlp) + mlp * model.macaron
-        if kind != "none":
-            total += 2 * head * (model.n_embd * (model.n_head + model.kv_heads) + model.n_head * keys[kind])
+        if kind == "delta":
+            heads, values, size, _ = model.delta
+            total += size * (model.n_embd * (2 * heads + 3 * values) + 3 * values * size)
+        elif kind != "none":
+            total += gates + 2 * head * (
+                model.n_embd * (model.n_head + model.kv_heads) + model.n_head * keys[kind]
+            )
     return 6 * total
 
 
