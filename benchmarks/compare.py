@@ -53,6 +53,19 @@ def lora(args: argparse.Namespace) -> None:
         print_table(f"{model}, batch {shape}, {precision}", contenders)
 
 
+def experts(args: argparse.Namespace) -> None:
+    """A mixture of 32 experts with top-4, against a dense model with the same active weights."""
+    model = {"architecture": "llama", "n_layer": 4, "n_embd": 512, "n_head": 8, "n_inner": 2048}
+    mixture = {"moe_num_experts": 32, "moe_top_k": 4, "moe_hidden_size": 512}
+    for precision in args.precision:
+        for shape in shapes(args):
+            dense = training_case(args, precision, shape, **model)
+            sparse = training_case(args, precision, shape, **model, moe_layers="all", moe_params=mixture)
+            contenders = [Contender("dense", "ours.py", dense), Contender("mixture", "ours.py", sparse)]
+            interleave(contenders, args.rounds)
+            print_table(f"batch {shape}, {precision}", contenders)
+
+
 def devices(args: argparse.Namespace) -> None:
     """One device against two that share the same cores."""
     shape = shapes(args)[0]
@@ -116,7 +129,7 @@ def context(args: argparse.Namespace) -> None:
 def main() -> None:
     tasks = {
         task.__name__: task
-        for task in (train, lora, devices, scan, stages, context, start, depth, race, recipes)
+        for task in (train, lora, experts, devices, scan, stages, context, start, depth, race, recipes)
     }
     epilog = "\n".join(f"{name:9}{task.__doc__}" for name, task in tasks.items())
     parser = argparse.ArgumentParser(

@@ -56,6 +56,8 @@ STARTS = {
     "stretched": {"init_from": "base", "rotary_scaling": {"rope_type": "linear", "factor": 4}},
     "fresh": SHAPE,
     "own branch": SHAPE | {"branches": "attention,mlp,squared"},
+    "delta rule": SHAPE | {"architecture": "qwen3_5", "n_layer": 2, "attention_types": ["delta", "global"]},
+    "experts": SHAPE | {"architecture": "qwen3_moe", "moe_params": {"moe_num_experts": 4, "moe_top_k": 3}},
     "finetune": {"init_from": "base", "n_ctx": None, "train_batch_size": None, "lr": None},
 }
 OBJECTIVES = {
@@ -75,7 +77,12 @@ DATA = {
 }
 # The data that an objective takes, where that is not text, pairs and chats.
 TAKES = {"masked": ["text"], "preference": ["preferences"], "reward": ["pairs", "chats"]}
-TUNINGS = {"lora": {"lora_rank": 2}, "freeze": {"freeze": "*embedding,layer_0/mlp"}, "all": {}}
+TUNINGS = {
+    "lora": {"lora_rank": 2},
+    "freeze": {"freeze": "*embedding,layer_0/mlp"},
+    "all": {},
+    "4 bits": {"lora_rank": 2, "frozen_bits": 4},
+}
 PRECISIONS = {name: {"precision": name} for name in ("float32", "bfloat16", "float16")}
 MESHES = {
     "one": {"device_count": 1, "mesh_shape": "x:1", "layout": "batch:x", "shard_state": "none"},
@@ -112,7 +119,7 @@ MARKS = {
     "gguf": "model.gguf",
 }
 IDS = np.random.default_rng(0).integers(2, 257, (2, 16))
-EXACTLY = {"precision": "float32"}
+EXACTLY = {"precision": "float32", "frozen_bits": None}
 
 
 def one_of(*tables):
@@ -247,6 +254,10 @@ class Life(RuleBasedStateMachine):
     def begin(
         self, start, task=("next token", "text"), tuning="lora", precision="float32", mesh="one", device="cpu"
     ):
+        if tuning == "4 bits" and "init_from" not in STARTS[start]:
+            tuning = "lora"
+        if (start, task[0]) == ("delta rule", "masked"):
+            task = "next token", task[1]
         rows = (
             COMMON,
             STARTS[start],
@@ -278,7 +289,7 @@ class Life(RuleBasedStateMachine):
 
     @rule()
     def go_on_in_a_new_run(self):
-        shape = [*SHAPE, "rotary_scaling"]
+        shape = [*SHAPE, "rotary_scaling", "attention_types", "moe_params"]
         self.keys = {key: value for key, value in self.keys.items() if key not in shape} | {
             "init_from": self.run
         }
@@ -323,7 +334,9 @@ class Life(RuleBasedStateMachine):
             if self.is_refused(lambda: Estimator.load(self.run).export(folder, format, overwrite=True)):
                 assert self._may_refuse(format, folder)
                 return
-        if format == "gguf" and Estimator.load(self.run).config.rotary_scaling:  # transformers would drop it.
+        stored = Estimator.load(self.run).config
+        # transformers does not read these from a GGUF file.
+        if format == "gguf" and (stored.rotary_scaling or stored.architecture != "llama"):
             shutil.rmtree(folder)
             self.exports.pop(folder, None)
             return
@@ -441,6 +454,24 @@ LOSSES = {
             ("export", "peft", "a"),
         ]
         for name, data in {"preference": "preferences", "reward": "chats", "distill": "text"}.items()
+    },
+    "4 bits": [
+        ("begin", "pretrained", ("preference", "preferences"), "4 bits", "bfloat16"),
+        ("damage_the_frozen_weights", "frozen.data-*"),
+        ("train_on", "tensors", 2),
+        ("move_a_checkpoint_during_training",),
+        ("export", "peft", "a"),
+        ("go_on_in_a_new_run",),
+        ("export", "hf", "b"),
+    ],
+    **{
+        name: [
+            ("begin", name, ("reward", "chats")),
+            ("train_on", "tensors", 2),
+            ("go_on_in_a_new_run",),
+            ("export", "hf", "a"),
+        ]
+        for name in ("delta rule", "experts")
     },
     "pruning": [PRETRAINED, ("export_while_the_run_goes_on",)],
 }

@@ -54,6 +54,7 @@ def stored_config(source: Source, overrides: dict[str, Any]) -> Config:
         if key not in changes:
             raise _fixed(source, key, here, there)
     config.model.check_combinations()
+    config.check_context()
     return config
 
 

@@ -214,6 +214,13 @@ class Config(Mapping[str, Any]):
             return  # The model's shape is not known until that one is opened.
         self.check_sizes()
 
+    def check_context(self) -> None:
+        if min(self.context, self.model.positions) > self.model.longest_text:
+            raise InputError(
+                f"predict_n_ctx: past {self.model.longest_text} tokens, longrope needs its frequencies for long "
+                "texts, which n_ctx chooses. Raise n_ctx too."
+            )
+
     def check_sizes(self) -> None:
         """Checks that the batch and the mesh fit the model's shape."""
         self.model.check_combinations()
@@ -221,11 +228,7 @@ class Config(Mapping[str, Any]):
             raise InputError(
                 f"predict_n_ctx: is longer than the model's {self.model.positions} positions. Lower it."
             )
-        if self.context > self.model.longest_text:
-            raise InputError(
-                f"predict_n_ctx: past {self.model.longest_text} tokens, longrope needs its frequencies for long "
-                "texts, which n_ctx chooses. Raise n_ctx too."
-            )
+        self.check_context()
         if self.run.eval_tasks:
             self.model.require_causal("eval_tasks", "Set eval_tasks=null.")
         if self.mesh.check_memory:

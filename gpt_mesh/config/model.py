@@ -172,7 +172,8 @@ class ModelSettings(ObjectiveSettings):
     rotary_fraction: float = _shape(1.0, "The part of each head that rotary positions turn.", least=0, most=1)
     rotary_scaling: RotaryScaling | None = _shape(
         None,
-        "Hugging Face's `rope_scaling`: `rope_type` (`linear`, `llama3`, `yarn` or `longrope`), `factor`, and that type's keys.",
+        "Hugging Face's `rope_scaling`: `rope_type` (`linear`, `llama3`, `yarn` or `longrope`), `factor`, "
+        "and that type's keys.",
         parse=parse_scaling,
     )
     axial_pos_emb: tuple[int, ...] | None = _shape(

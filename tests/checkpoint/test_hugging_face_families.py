@@ -5,14 +5,24 @@ import json
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
 from checkpoint.test_hugging_face import COMMON, FAMILIES, IDS, edit_config, logits_of, saved
-from support import TWO_BY_TWO, gradients_of, perturbed, random_ids, relative_error, small, trained
+from support import (
+    TWO_BY_TWO,
+    gradients_of,
+    perturbed,
+    random_ids,
+    random_input_fn,
+    relative_error,
+    small,
+    trained,
+)
 
-from gpt_mesh import Config, Estimator, InputError
-from gpt_mesh.checkpoint import lookup
+from gpt_mesh import Config, Estimator, InputError, hub
+from gpt_mesh.checkpoint import hugging_face, lookup
 from gpt_mesh.checkpoint.hugging_face.config import config_of, settings_of
 from gpt_mesh.export.weights import reader_of
 from gpt_mesh.mesh import jit
@@ -48,7 +58,9 @@ def assert_same_step(estimator, model):
     read, (loss, gradients) = reader_of(lookup.open_model("gradients")), gradients_of(estimator, ids)
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     for name, gradient in gradients.items():
-        assert "key/bias" in name or relative_error(gradient, read(name, gradient.shape)) < 1e-4, name
+        # A key's bias has no gradient, and a fast decay hardly any, so theirs are mostly rounding.
+        expected = read(name, gradient.shape)
+        assert relative_error(gradient, expected) < 1e-4 or np.abs(gradient - expected).max() < 1e-7, name
 
 
 def assert_same_text(estimator, model):
@@ -135,6 +147,57 @@ def test_a_family_follows_transformers_on_a_mesh_of_accelerators(family, devices
     assert_same_text(estimator, model)
 
 
+def test_longrope_has_its_frequencies_for_long_texts_where_n_ctx_needs_them():
+    model, ids = saved("phi3"), random_ids(2, 40)
+    np.testing.assert_allclose(
+        Estimator.load("theirs", n_ctx=40).logits(ids), logits_of(model, ids), atol=1e-4
+    )
+    assert Estimator.load("theirs").config.context == 16
+    with pytest.raises(InputError, match=r"predict_n_ctx: past 16.*Raise n_ctx"):
+        Estimator.load("theirs", predict_n_ctx=40)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_the_text_part_of_a_model_that_sees_images_is_read_and_exported(family, capsys):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= (
+        {"image_size": 32} if family == "gemma3" else {"depth": 1, "num_heads": 2, "out_hidden_size": 32}
+    )
+    text = copy.deepcopy(COMMON | FAMILIES[family][1])
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained("theirs")
+    estimator = Estimator.load("theirs", tokenizer="bytes")
+    assert "only its language model" in capsys.readouterr().err
+    np.testing.assert_allclose(estimator.logits(IDS), logits_of(model), atol=1e-4)
+    estimator.export("back")
+    back = transformers.AutoModelForCausalLM.from_pretrained("back")
+    np.testing.assert_allclose(logits_of(back), logits_of(model), atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["phi3", "qwen3_5", "mixtral"])
+def test_adapters_on_joined_projections_go_to_peft_and_back(family):
+    saved(family)
+    estimator = Estimator(small(init_from="theirs", lora_rank=2)).train(random_input_fn)
+    estimator.export("adapter", "peft")
+    expected = estimator.logits(IDS)
+    np.testing.assert_allclose(
+        logits_of(peft.AutoPeftModelForCausalLM.from_pretrained("adapter")), expected, atol=1e-4
+    )
+    np.testing.assert_allclose(Estimator.load("adapter").logits(IDS), expected, atol=1e-4)
+
+
+def test_a_type_that_we_lack_is_refused_before_its_weights_are_asked_for(monkeypatch):
+    asked = []
+    Path("config.json").write_text(json.dumps({"model_type": "mamba"}))
+    monkeypatch.setattr(hub, "download", lambda repository, name: asked.append(name) or "config.json")
+    with pytest.raises(InputError, match=r'model_type: "mamba" is not supported.*qwen3_5'):
+        hugging_face.open_model("hf:some/model")
+    assert asked == ["config.json"]
+
+
 def test_capped_scores_do_not_go_to_cudnn():
     with jit.targeting(jit.JitMode.WHOLE, jit.Gpu(frozenset({9}))):
         usable = [
@@ -216,6 +279,10 @@ def test_absent_keys_and_older_spellings_mean_what_they_do_in_transformers(kind,
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3", {"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_scaling.*rope_type"),
+        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
+        ("smollm3", {"num_hidden_layers": 3, "no_rope_layers": [1, 0, 0]}, "no_rope_layers.*even"),
+        ("qwen3_5", {"linear_value_head_dim": 16}, "linear_value_head_dim"),
+        ("phi3", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling.*linear"),
     ],
 )
 def test_a_config_whose_arithmetic_we_lack_is_refused_by_name(family, change, named):
@@ -238,6 +305,15 @@ def test_a_config_whose_arithmetic_we_lack_is_refused_by_name(family, change, na
         ({"rotary_scaling": {"rope_type": "yarn", "factor": 2}, "rotary_emb": False}, "only with rotary_emb"),
         ({"query_pre_attn_scalar": 9, "scale_attention": False}, "only with scale_attention"),
         ({"rotary_fraction": 0.1}, "rotary_fraction.*at least 2"),
+        ({"rotary_scaling": {"rope_type": "longrope", "factor": 2}}, "short_factor: must list 4"),
+        ({"delta_heads": 2}, "delta_heads: acts only"),
+        ({"attention_types": "delta", "delta_value_heads": 6}, "multiple of delta_heads"),
+        (
+            {"attention_types": "delta", "mlm_training": True, "mlm_mask_id": 1},
+            "delta: needs a model that predicts",
+        ),
+        ({"moe_layers": "all", "moe_params": {"moe_top_k": 17}}, "at most moe_num_experts"),
+        ({"moe_layers": "all", "moe_params": {"moe_top_k": 1}}, "moe_normalize"),
     ],
 )
 def test_a_setting_that_cannot_act_is_refused(values, named):

@@ -40,6 +40,14 @@ MODELS = [
     },
     {"n_layer": 3, "architecture": "llama", "n_kv_head": 2, "ngram_embeddings": [31, 64]},
     {"n_layer": 2, "moe_layers": [0, 1], "moe_params": {"moe_num_experts": 4, "moe_loss_coef": 0.5}},
+    {
+        **{"n_layer": 4, "architecture": "qwen3_5", "attention_types": ["delta", "global"]},
+        **{"n_kv_head": 2, "delta_value_heads": 4},
+    },
+    {
+        **{"n_layer": 2, "architecture": "olmo2", "moe_layers": "all"},
+        "moe_params": {"moe_num_experts": 6, "moe_top_k": 3, "moe_normalize": False},
+    },
 ]
 LORA = {"lora_rank": 2, "lora_token_ids": list(range(1, 257, 5))}
 TUNINGS = [{}, LORA, {}, {"freeze": "token_embedding,layer_0/attention"}, {}]
@@ -79,29 +87,38 @@ def draw(seed):
     register_plugins()
     rng = random.Random(seed)
     numbers = {
-        # In turn, so that any four draws have all models, and any sixteen have each on each kind of device.
+        # In turn, and shifted so that each model meets each kind of device.
         **DROPOUT,
-        **MODELS[(seed + seed // 4) % len(MODELS)],
+        **MODELS[(seed + seed // len(MODELS)) % len(MODELS)],
         **rng.choice(OPTIMIZERS),
         "train_batch_size": 6,
         "lr": 0.003,
         **TUNINGS[seed % len(TUNINGS)],
         **OBJECTIVES[seed % len(OBJECTIVES)],
     }
+    if "delta" in numbers.get("attention_types", ()):  # It cannot look ahead.
+        numbers = {key: value for key, value in numbers.items() if not key.startswith("mlm_")}
     return numbers, _placement(seed, rng, numbers, is_staged(seed))
 
 
 def draw_tuning(seed):
     """The same for a run on records. It writes them, and the models that the run needs."""
     rng, (records, keys) = random.Random(seed), POST_TRAINING[seed % len(POST_TRAINING)]
-    shape = dict(MODELS[(seed + seed // 4) % len(MODELS)])
+    shape = dict(MODELS[(seed + seed // len(MODELS)) % len(MODELS)])
     # A second model cannot be staged.
     stages = keys.get("preference_loss") == "simpo" or ("reward" in keys and "kl_weight" not in keys)
     placement = _placement(seed, rng, shape, stages)
     trained(**shape, model_path="base")
     trained(architecture="gemma2", n_embd=24, n_head=3, model_path="teacher")
     data = {"datasets": write_records("data.jsonl", records), "init_from": "base", "eval_steps": 0}
-    return {**shape, **data, **keys, **rng.choice([{}, LORA]), "train_batch_size": 3, "lr": 0.003}, placement
+    return {
+        **shape,
+        **data,
+        **keys,
+        **rng.choice([{}, LORA, LORA | {"frozen_bits": 4}]),
+        "train_batch_size": 3,
+        "lr": 0.003,
+    }, placement
 
 
 def _placement(seed, rng, numbers, stages):

@@ -14,7 +14,7 @@ from gpt_mesh.training.state import TrainState
 NUMBERS = {**DROPOUT, "train_batch_size": 6}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GPT_MESH_DRAWS", 4))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GPT_MESH_DRAWS", 6))))
 def test_any_placement_gives_the_numbers_of_one_device(one_device, seed, record_property, request):
     numbers, placement = draw(seed)
     # More prompts than rows, of which some end early.

@@ -21,6 +21,7 @@ class Architecture(NamedTuple):
     )
     has_windows: bool = False
     has_any_head_size: bool = True
+    ties_head: bool = True
     # The depth by which llama.cpp knows Gemma's largest model, whose scores it scales by n_embd / n_head.
     largest_layers: int | None = None
     needed: tuple[str, ...] = ()  # Keys that it cannot do without.
@@ -53,7 +54,7 @@ ARCHITECTURES = {
         has_any_head_size=False,
         names=QKV | {"mlp/gate": "ffn_up", "mlp/in": "ffn_up"},
     ),
-    "olmo2": Architecture("olmo2", has_any_head_size=False),
+    "olmo2": Architecture("olmo2", has_any_head_size=False, ties_head=False),
     "qwen3_5_text": Architecture(
         "qwen35",
         names={"mlp_norm": "post_attention_norm", "attention/query": "attn_q", "attention/gate": "attn_q"},

@@ -63,6 +63,8 @@ def tensors_of(
     for name, tensor in _pieces(model, architecture, theirs, n_tokens):
         parts.setdefault(name, []).append(tensor)
     tensors = {name: _joined(name, some, theirs) for name, some in parts.items()}
+    if not architecture.ties_head:
+        tensors.setdefault("output.weight", tensors["token_embd.weight"])
     scaled = np.array(rotation(theirs, "global").frequencies)
     # Both of longrope's are those in force, so that llama.cpp's context does not choose.
     for name in _FACTORS.get(theirs.rotary_scaling.rope_type, []) if theirs.rotary_scaling else []:
