@@ -29,6 +29,8 @@ STAND_INS = {
     r"n_ctx=8192": "n_ctx=256",
     r"(train_steps|steps_per_eval)=\d+": r"\1=2",
     r"train_epochs=\d+": "train_epochs=0.5",
+    r"range\(100\)": "range(6)",
+    r"(reward=number\S*)": r"\1 train_steps=2 rollouts=2 rollout_tokens=4",
 }
 
 
@@ -104,6 +106,10 @@ def stand_ins():
         lines = 2 if name == "questions.txt" else 200
         Path(name).write_text("".join(f"To be {n}, or not to be {n % 7}.\n" for n in range(lines)))
     write_records("chats.jsonl", [{"messages": turns(f"{n}?", f"{n % 7}.")} for n in range(20)])
+    write_records("problems.jsonl", [{"question": f"{n} + 1?", "answer": f"{n + 1}"} for n in range(20)])
+    write_records(
+        "pairs.jsonl", [{"prompt": f"{n}?", "chosen": f"{n}.", "rejected": "No."} for n in range(20)]
+    )
     Path("tickets.csv").write_text(
         "ticket,reply\n" + "".join(f"Is {n} odd?,{n % 2 == 1}\n" for n in range(20))
     )
@@ -115,7 +121,9 @@ WALKTHROUGHS = {
     **dict.fromkeys(f"docs/{name}.md" for name in ("python", "finetuning", "records", "lora", "chat")),
     **dict.fromkeys(f"docs/walkthrough-{name}.md" for name in ("pretrain", "tune", "extend")),
     **dict.fromkeys(f"docs/{name}.md" for name in ("watching", "objectives")),
+    **dict.fromkeys(f"docs/{name}.md" for name in ("preferences", "rewards", "layers")),
     "docs/sampling.md": "train tiny",
+    "docs/distillation.md": "train tiny n_ctx=64",
     "docs/pretrained.md": "export gpt --format saved_model --output-dir out",
 }
 # These need a download, an account or hours, or never end.
