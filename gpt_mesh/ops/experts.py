@@ -71,7 +71,7 @@ class _Blocked(Operation):
     def _matrices(self, held: Sequence[tf.Tensor], expert: tf.Tensor) -> list[tf.Tensor]:
         rows, dtype = (row(x, expert) for x in held), self.inputs[1].dtype
         return [
-            dequantized(next(rows), next(rows), 0, packing.bits, packing.per_word, dtype)
+            dequantized(next(rows), next(rows), next(rows), 0, packing.bits, packing.per_word, dtype)
             if packing
             else next(rows)
             for packing in self._shape.packings
@@ -169,7 +169,7 @@ class _Experts(_Blocked):
         wanted = [*self.inputs[1:3], *(x for x in self.inputs[3:] if not is_frozen(x))]
         operation = _ExpertsGradient(inputs, wanted, self._shape)
         firsts = itertools.accumulate(
-            (2 if packing else 1 for packing in self._shape.packings[:-1]), initial=3
+            (3 if packing else 1 for packing in self._shape.packings[:-1]), initial=3
         )
         operation.trains = [not is_frozen(self.inputs[first]) for first in firsts]
         gradients = dict(zip(wanted, operation.outputs, strict=True))

@@ -88,10 +88,8 @@ class Graph:
             )
             if self.tuning.bits and name.startswith("layer") and name.endswith("/weight"):
                 parts = self._layout.parts(parameter.layer.dims[row_dims - 1].name)
-                codes, scales = (
-                    self._read(one, one.dtype) for one in parameters_for(parameter, self.tuning.bits, parts)
-                )
-                return Dequantize(codes, scales, dtype).outputs[0]
+                held = parameters_for(parameter, self.tuning.bits, parts)
+                return Dequantize([self._read(one, one.dtype) for one in held], dtype).outputs[0]
         return self._read(replace(parameter, dtype=self.dtypes.get(name, parameter.dtype)), dtype)
 
     def _read(self, parameter: Parameter, dtype: tf.DType) -> mtf.Tensor:

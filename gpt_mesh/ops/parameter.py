@@ -9,7 +9,8 @@ from gpt_mesh.config.layout import Axes
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.mesh.variables import names_in
 
-SCALES = "/scales"  # A quantized matrix is two parameters: its codes under its own name, and this below it.
+# A quantized matrix is three parameters: its codes under its own name, and these below it.
+BLOCK_SCALES, INPUT_SCALES = SCALES = "/block_scales", "/input_scales"
 
 
 @dataclass(frozen=True)

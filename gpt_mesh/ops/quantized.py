@@ -1,7 +1,8 @@
-"""Frozen matrices in 8 or 4 bits. Each block of 32 inputs has a bfloat16 scale, and each weight a signed code.
+"""Frozen matrices in 8 or 4 bits: a signed code for each weight, and bfloat16 scales for inputs and for blocks of them.
 
-With 8 bits a weight is its scale times its code c. With 4 it is its scale times c (128 + c^2), which puts more of the
-16 values near zero, where most weights are. Unlike a table, that is plain arithmetic for a kernel.
+Each input's weights are first divided by their mean size, so that the large ones of one input do not drown its
+neighbours'. With 8 bits a weight is then its block's scale times its code c. With 4 it is that scale times
+c (128 + c^2), which puts more of the 16 values near zero. Unlike a table, that is plain arithmetic for a kernel.
 """
 
 import math
@@ -15,7 +16,7 @@ from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.mesh.spmd import Slice
 from gpt_mesh.ops.operation import DeviceContext, value_of
-from gpt_mesh.ops.parameter import SCALES, Packing, Parameter
+from gpt_mesh.ops.parameter import BLOCK_SCALES, INPUT_SCALES, Packing, Parameter
 from gpt_mesh.ops.weights import Read, Weight, for_backward
 
 _BLOCK, _WORD = 32, 32
@@ -24,7 +25,7 @@ _STEPS = 1024  # Of the table that finds the nearest 4-bit code, on each side of
 
 
 def parameters_for(matrix: Parameter, bits: int, parts: int) -> list[Parameter]:
-    """Its codes and its scales. A layout cuts its last input dimension into `parts`."""
+    """Its codes and its two scales. A layout cuts its last input dimension into `parts`."""
     shape, along = matrix.layer.shape, matrix.row_dims - 1
     share = shape[along] // parts
     packing = Packing(bits, shape, along, math.gcd(_WORD // bits, share), math.gcd(_BLOCK, share))
@@ -35,10 +36,15 @@ def parameters_for(matrix: Parameter, bits: int, parts: int) -> list[Parameter]:
         sizes = tuple(dim.size for dim in dims)
         return replace(matrix, name=name, dims=tuple(dims), shape=sizes, dtype=dtype, packing=packing)
 
-    return [
-        held(matrix.name, packing.per_word, tf.int32),
-        held(matrix.name + SCALES, packing.per_scale, tf.bfloat16),
-    ]
+    codes = held(matrix.name, packing.per_word, tf.int32)
+    blocks, end = (
+        held(matrix.name + BLOCK_SCALES, packing.per_scale, tf.bfloat16),
+        matrix.row_dims + bool(matrix.layers),
+    )
+    inputs = replace(
+        blocks, name=matrix.name + INPUT_SCALES, dims=matrix.dims[:end], shape=matrix.shape[:end], row_dims=0
+    )
+    return [codes, blocks, inputs]
 
 
 def block_of(packing: Packing) -> int:
@@ -80,7 +86,13 @@ def words_of(codes: np.ndarray, packing: Packing) -> np.ndarray:
 
 @jit.always_fused
 def dequantized(
-    words: tf.Tensor, scales: tf.Tensor, along: int, bits: int, per_word: int, dtype: tf.DType
+    words: tf.Tensor,
+    scales: tf.Tensor,
+    inputs: tf.Tensor,
+    along: int,
+    bits: int,
+    per_word: int,
+    dtype: tf.DType,
 ) -> tf.Tensor:
     before, after = words.shape[:along], words.shape[along + 1 :]
     rows, blocks, columns = math.prod(before), scales.shape[along], math.prod(after)
@@ -89,6 +101,7 @@ def dequantized(
     tops = tf.bitwise.left_shift(tf.reshape(words, [rows * blocks, -1, 1, columns]), shifts)
     levels = _levels(tf.cast(tf.bitwise.right_shift(tops, _WORD - bits), tf.float32), bits)
     values = levels * tf.cast(tf.reshape(scales, [rows * blocks, 1, 1, columns]), tf.float32)
+    values *= tf.cast(tf.reshape(inputs, [rows * blocks, -1, per_word, 1]), tf.float32)
     return tf.reshape(tf.cast(values, dtype), [*before, -1, *after])
 
 
@@ -97,29 +110,29 @@ def _levels(codes: Any, bits: int) -> Any:
 
 
 class Dequantize(Weight):
-    def __init__(self, codes: mtf.Tensor, scales: mtf.Tensor, dtype: tf.DType) -> None:
+    def __init__(self, parts: list[mtf.Tensor], dtype: tf.DType) -> None:
+        codes = parts[0]
         read: Read = codes.operation
         assert read.parameter.packing
         self.packing, pairs = (
             read.parameter.packing,
             zip(codes.shape.dims, read.parameter.packing.shape, strict=True),
         )
-        super().__init__([codes, scales], [([mtf.Dimension(dim.name, size) for dim, size in pairs], dtype)])
+        super().__init__(parts, [([mtf.Dimension(dim.name, size) for dim, size in pairs], dtype)])
 
     def reread(self) -> mtf.Tensor:
-        codes, scales = map(for_backward, self.inputs)
-        return Dequantize(codes, scales, self.outputs[0].dtype).outputs[0]
+        return Dequantize(list(map(for_backward, self.inputs)), self.outputs[0].dtype).outputs[0]
 
     def gradient(self, grad_ys: list[mtf.Tensor]) -> list[None]:
-        return [None, None]
+        return [None] * len(self.inputs)
 
     def lower(self, lowering: mtf.Lowering) -> None:
         run: DeviceContext = lowering.mesh_impl(self)
         packing, latest = self.packing, [x for x in run.previous if isinstance(x, tf.Tensor)][:1]
         with run.in_order():
             # Tied to the latest result, or XLA would expand every matrix once and keep it.
-            words, scales, *_ = jit.barrier([*(value_of(lowering, x) for x in self.inputs), *latest])
+            words, scales, inputs, *_ = jit.barrier([*(value_of(lowering, x) for x in self.inputs), *latest])
             value = dequantized(
-                words, scales, packing.along, packing.bits, packing.per_word, self.outputs[0].dtype
+                words, scales, inputs, packing.along, packing.bits, packing.per_word, self.outputs[0].dtype
             )
         lowering.set_tensor_lowering(self.outputs[0], Slice(value))
