@@ -34,7 +34,7 @@ def quantizing(read: ReadRegion, packings: Mapping[str, Packing]) -> ReadRegion:
             sizes = np.where(sizes > 0, sizes, 1).astype(ml_dtypes.bfloat16)
             waiting[keys[INPUT_SCALES]] = sizes.reshape(value.shape[: along + 1])
             if part != INPUT_SCALES:
-                value = value[(..., *outputs)]
+                value = value[(*[slice(None)] * len(inputs), *outputs)]
                 value /= sizes.astype(np.float32)
                 value = np.moveaxis(value, along, -1)
                 codes, scales = quantized.quantized(value.reshape(-1, block), packing.bits)

@@ -60,7 +60,8 @@ def test_the_model_is_transformers_with_rounded_matrices(family, bits):
     plain = logits_of(model)
     for name, parameter in model.named_parameters():
         if "_proj" in name:
-            parameter.data = torch.tensor(rounded(parameter.detach().numpy(), bits))
+            for matrix in parameter.data.chunk(1 + ("gate_up" in name), -2):
+                matrix[:] = torch.tensor(rounded(matrix.numpy(), bits))
     np.testing.assert_allclose((estimator := tuned(bits)).logits(IDS), logits_of(model), atol=1e-4)
     assert np.abs(logits_of(model) - plain).max() > 1e-3
     held = estimator.model.placed.weights["layer_0/mlp/in/weight"].sharding
