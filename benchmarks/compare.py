@@ -56,6 +56,7 @@ def lora(args: argparse.Namespace) -> None:
 def experts(args: argparse.Namespace) -> None:
     """A mixture of 32 experts with top-4, against a dense model with the same active weights."""
     model = {"architecture": "llama", "n_layer": 4, "n_embd": 512, "n_head": 8, "n_inner": 2048}
+    model |= {"tokenizer": "bytes", "n_vocab": 257}  # So that the head hides nothing.
     mixture = {"moe_num_experts": 32, "moe_top_k": 4, "moe_hidden_size": 512}
     for precision in args.precision:
         for shape in shapes(args):

@@ -1,7 +1,7 @@
 """The MLPs of a mixture of experts, at the cost of the experts that were chosen.
 
-Tokens are sorted by expert and taken in blocks of a fixed size, each for one expert. Only the number
-of blocks depends on the routing, so shapes are static, and no expert has a capacity to overflow.
+Tokens are sorted by expert and taken in blocks, each for one expert, so no expert has a capacity to overflow. Where XLA
+compiles the program, blocks are padded to one size, and only their number depends on the routing. On a CPU they are not.
 """
 
 import itertools
@@ -93,6 +93,8 @@ class _Blocked(Operation):
 
     def _block_size(self, layout: Layout) -> int:
         choices = self._whole_size(layout, self.inputs[0].shape.dims)
+        if _is_ragged():
+            return _MOST_BLOCK
         even = choices // (_BLOCKS_PER_EXPERT * self._experts.size)
         return min(choices // self._choices.size, max(_LEAST_BLOCK, min(_MOST_BLOCK, even + -even % 8)))
 
@@ -116,7 +118,7 @@ class _Blocked(Operation):
         _, totals = jit.loop(
             lambda index, _: index < count,
             lambda index, totals: (index + 1, self.add_block(block_at(index), operands, totals)),
-            (0, [self._flat(y, tf.zeros(shape)) for y, shape in zip(self.outputs, shapes, strict=True)]),
+            (0, [self._flat(y, _zeros(shape)) for y, shape in zip(self.outputs, shapes, strict=True)]),
         )
         results = []
         for y, total, shape in zip(self.outputs, totals, shapes, strict=True):
@@ -137,7 +139,8 @@ class _Blocked(Operation):
         """The cost, assuming an even routing."""
         size, local = self._block_size(layout), slice_size(layout, [self._experts])
         choices = self._whole_size(layout, self.inputs[0].shape.dims)
-        rows = choices * local / self._experts.size + local * size / 2
+        rows = choices * local / self._experts.size + (not _is_ragged()) * local * size / 2
+        size = max(1, min(size, round(rows / local)))
         hidden = slice_size(layout, [self._hidden])
         moved = [
             (self._whole_size(layout, x.shape.dims) - slice_size(layout, x.shape.dims)) * x.dtype.size
@@ -158,7 +161,7 @@ class _Experts(_Blocked):
         x, shares, *held = operands
         x, (*inward, outward) = tf.gather(x, block.tokens), self._matrices(held, block.expert)
         before = [tf.matmul(x, weight) for weight in inward]
-        hidden = _hidden(before, tf.gather(shares, block.choices), block.is_real, self._activation)
+        hidden = _activated(before, tf.gather(shares, block.choices), block.is_real, self._activation)
         return [_added(totals[0], block.tokens, block.is_real, tf.matmul(hidden, outward))]
 
     def cost(self, layout: Layout) -> Cost:
@@ -202,6 +205,15 @@ class _ExpertsGradient(_Blocked):
         return self._cost(layout, matmuls=2 * len(self.trains) - 1 + sum(self.trains))
 
 
+def _is_ragged() -> bool:
+    return jit.current_mode() is jit.JitMode.KERNELS
+
+
+def _zeros(shape: list[int]) -> tf.Tensor:
+    """Never a constant, if it is going to be added to in place."""
+    return tf.raw_ops.Empty(shape=shape, dtype=tf.float32, init=True) if _is_ragged() else tf.zeros(shape)
+
+
 def _blocks(chosen: tf.Tensor, held: tf.Tensor, size: int) -> tuple[tf.Tensor, Callable[[tf.Tensor], _Block]]:
     """How many blocks the experts that this device holds need, and a function from a number to that block."""
     top_k, chosen = chosen.shape[-1], tf.reshape(chosen, [-1])
@@ -214,7 +226,8 @@ def _blocks(chosen: tf.Tensor, held: tf.Tensor, size: int) -> tuple[tf.Tensor, C
 
     def block_at(index: tf.Tensor) -> _Block:
         expert = tf.reduce_sum(tf.cast(ends <= index, tf.int32))
-        ranks = (index - ends[expert] + blocks[expert]) * size + tf.range(size)
+        first = (index - ends[expert] + blocks[expert]) * size
+        ranks = first + tf.range(tf.minimum(size, counts[expert] - first) if _is_ragged() else size)
         choices = tf.gather(order, firsts[expert] + tf.minimum(ranks, counts[expert] - 1))
         return _Block(expert, choices, choices // top_k, tf.cast(ranks < counts[expert], tf.float32))
 
@@ -224,6 +237,8 @@ def _blocks(chosen: tf.Tensor, held: tf.Tensor, size: int) -> tuple[tf.Tensor, C
 def _added(total: tf.Tensor, rows: tf.Tensor, is_real: tf.Tensor | float, part: tf.Tensor) -> tf.Tensor:
     """Adds `part` to those rows of `total`. Rows that only pad a block repeat a real one, and hold zeros."""
     part = tf.cast(part, tf.float32)
+    if _is_ragged():  # A CPU's scatter would copy the total.
+        return tf.raw_ops.InplaceAdd(x=total, i=rows, v=part)
     if jit.current_gpu():
         return scatter_unique(total, tf.where(is_real > 0, rows, total.shape[0]), part, add=True)
     return tf.tensor_scatter_nd_add(total, rows[:, None], part)
@@ -235,10 +250,6 @@ def _activated(before: list[tf.Tensor], shares: tf.Tensor, is_real: tf.Tensor, a
     return tf.cast(hidden * linear[0] if linear else hidden, before[0].dtype)
 
 
-_hidden = jit.fused(_activated)
-
-
-@jit.fused
 def _hidden_gradient(
     before: list[tf.Tensor], shares: tf.Tensor, is_real: tf.Tensor, d_hidden: tf.Tensor, activation: str
 ) -> list[Any]:
