@@ -12,12 +12,13 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--objectives", nargs="+", default=["preference", "reward"])
     parser.add_argument("--precision", default="float32")
-    parser.add_argument("--parts", type=int, nargs="+", default=[1, 4], help="TRL's micro-batches")
+    parser.add_argument("--parts", type=int, nargs="+", default=[8], help="TRL's micro-batches")
+    parser.add_argument("--batch", type=int, help="pairs or prompts in a step")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     for objective in args.objectives:
         case = {"model": args.model, "problems": str(args.problems.resolve()), "precision": args.precision}
-        case |= {"objective": objective, "batch": {"preference": 4, "reward": 1}[objective]}
+        case |= {"objective": objective, "batch": args.batch or {"preference": 8, "reward": 2}[objective]}
         contenders = [Contender("gpt-mesh", "post_training.py", case | {"parts": 0})]
         # Smaller micro-batches have less padding, and need less memory.
         contenders += [

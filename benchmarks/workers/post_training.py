@@ -50,7 +50,7 @@ def ours() -> None:
 
     runtime.own_process()  # As the command does.
     register_reward("brevity")(brevity)
-    Path("train.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records()))
+    Path("train.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records()[:-1]))
     Path("test.jsonl").write_text(json.dumps(records()[-1]))
     keys = {"init_from": f"hf:{CASE.model}", "datasets": "train.jsonl", "lora_rank": RANK, "shuffle": False}
     keys |= {

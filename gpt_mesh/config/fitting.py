@@ -13,6 +13,7 @@ from gpt_mesh.config.run import BATCHES, LENGTHS
 
 _CONTEXT_STEP = 64
 _TEXT_CONTEXT = 1024
+_SHARING_TOKENS = 512  # Room in a row for more replies to its prompt.
 _FEWEST_SEQUENCES = 32  # Into which a short text is cut.
 _FEWEST_STEPS = 32  # The last step then overshoots an epoch budget by little.
 
@@ -32,7 +33,9 @@ def with_context(config: Config, longest_example: int | None, text_tokens: int |
     for_text = min(positions, _TEXT_CONTEXT) if config.shipped else positions
     if text_tokens:
         for_text = min(for_text, _rounded_up(text_tokens // _FEWEST_SEQUENCES))
-    needed = [_rounded_up(longest_example)] if longest_example else []
+    declared = config.model.declaration
+    shared = min((declared.replies - 1) * (declared.reply_tokens + 2), _SHARING_TOKENS)
+    needed = [_rounded_up(longest_example + shared)] if longest_example else []
     n_ctx = min(positions, max([*needed, for_text] if text_tokens or not needed else needed))
     if tokens := config.run.train_batch_tokens:  # It must hold whole sequences.
         divisors = [size for size in range(1, min(tokens, positions) + 1) if tokens % size == 0]
