@@ -1,7 +1,8 @@
 """The MLPs of a mixture of experts, at the cost of the experts that were chosen.
 
-Tokens are sorted by expert and taken in blocks, each for one expert, so no expert has a capacity to overflow. Where XLA
-compiles the program, blocks are padded to one size, and only their number depends on the routing. On a CPU they are not.
+Tokens are sorted by expert and taken in blocks, each for one expert, so no expert has a capacity to overflow.
+Where XLA compiles the program, blocks are padded to one size, and only their number depends on the routing.
+On a CPU they are not padded.
 """
 
 import itertools
