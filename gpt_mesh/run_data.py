@@ -155,6 +155,7 @@ class RunData:
             seed=self._config.run.seed,
             shuffle=data.shuffle,
             packed=data.pack_examples is not False,
+            share_prefixes=self._config.may_share_prefixes,
             adapt=self._adapted,
             reading=self._reading,
             resumed=resumed,

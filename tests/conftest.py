@@ -63,6 +63,17 @@ def compiled_kernels(monkeypatch):
 
 
 @pytest.fixture
+def small_tiles(monkeypatch):
+    """Once called, a small model's head leaves out the tokens that do not count, as a real model's does."""
+
+    def start():
+        monkeypatch.setattr("gpt_mesh.ops.loss._TILE_LOGITS", 1)
+        monkeypatch.setattr("gpt_mesh.ops.loss._ALIGNED_ROWS", 7)
+
+    return start
+
+
+@pytest.fixture
 def as_gpus(monkeypatch):
     """Once called, runs take `device=xla-cpu`, with the operations of GPUs that have no cuDNN."""
     from gpt_mesh.mesh import hardware

@@ -73,9 +73,10 @@ DATA = {
     "text": {"datasets": "text.txt"},
     "pairs": {"datasets": "pairs.jsonl"},
     "chats": {"datasets": "chats.jsonl", "chat_template": "chat.jinja"},
+    "like pairs": {"datasets": "like.jsonl"},
     "preferences": {"datasets": "preferences.jsonl"},
 }
-# The data that an objective takes, where that is not text, pairs and chats.
+# The data that an objective takes, where that is not all but preferences.
 TAKES = {"masked": ["text"], "preference": ["preferences"], "reward": ["pairs", "chats"]}
 TUNINGS = {
     "lora": {"lora_rank": 2},
@@ -101,6 +102,7 @@ FIXED = {"rank": {"lora_rank": 3}, "context": {"n_ctx": 16}, "optimizer": {"opt_
 LINES = {
     "text.txt": lambda n: f"{n} <a> and {n} make {2 * n} <b>.",
     "pairs.jsonl": lambda n: json.dumps({"prompt": f"{n}+{n}<a>", "completion": f"{2 * n}<b>"}),
+    "like.jsonl": lambda n: json.dumps({"prompt": f"Say twice {n}", "completion": f"{2 * n}"}),
     "preferences.jsonl": lambda n: json.dumps(
         {"prompt": f"{n}+{n}<a>", "chosen": f"{2 * n}", "rejected": "<b>"}
     ),
@@ -245,7 +247,7 @@ class Life(RuleBasedStateMachine):
 
     @initialize(
         start=one_of(STARTS),
-        task=st.sampled_from([(x, y) for x in OBJECTIVES for y in TAKES.get(x, list(DATA)[:3])]),
+        task=st.sampled_from([(x, y) for x in OBJECTIVES for y in TAKES.get(x, list(DATA)[:-1])]),
         tuning=one_of(TUNINGS, ["lora"]),
         precision=one_of(PRECISIONS),
         mesh=one_of(MESHES),
@@ -473,6 +475,12 @@ LOSSES = {
         ]
         for name in ("delta rule", "experts")
     },
+    "shared starts": [
+        ("begin", "pretrained", ("next token", "like pairs")),
+        ("train_on", "tensors", 2),
+        ("evaluate", True),
+        ("export", "peft", "a"),
+    ],
     "pruning": [PRETRAINED, ("export_while_the_run_goes_on",)],
 }
 

@@ -19,6 +19,7 @@ from gpt_mesh.console import note
 from gpt_mesh.data.batches import Batch
 from gpt_mesh.data.fingerprint import Fingerprint
 from gpt_mesh.data.formats.examples import ExampleFile
+from gpt_mesh.data.packing import Packing
 from gpt_mesh.data.prepare.holdout import LONG, SHORTEST_TAIL, Holdout, Seen
 from gpt_mesh.data.prepare.split_names import SplitFiles, by_name
 from gpt_mesh.data.rules import Rules
@@ -131,18 +132,23 @@ def conventions_of(source: Source | None, config: Config, resumes: bool) -> Call
 
 def rules_of(fingerprint: str | None) -> list[Rules]:
     """Those to try for the data of a run with this fingerprint. It keeps its own for as long as it keeps its data."""
-    return [_ByPlace()] * bool(fingerprint and Fingerprint.parse(fingerprint).splits is None) + [
-        _PairsAsText()
-    ]
+    if not fingerprint:
+        return [_PairsAsText()]
+    return [_ByPlace() if Fingerprint.parse(fingerprint).splits is None else _InOrder(), _PairsAsText()]
 
 
 class _PairsAsText(Rules):
-    def stream(self, file: ExampleFile, n_ctx: int, packed: bool, eos_id: Callable[[], int]) -> Stream:
-        return (
-            super().stream(file, n_ctx, packed, eos_id)
-            if file.has_firsts
-            else _PairStream(file, n_ctx, eos_id())
-        )
+    def stream(self, file: ExampleFile, n_ctx: int, packing: Packing, eos_id: Callable[[], int]) -> Stream:
+        if file.has_firsts:
+            return super().stream(file, n_ctx, packing, eos_id)
+        return _PairStream(file, n_ctx, eos_id())
+
+
+class _InOrder(_PairsAsText):
+    """Before best fit."""
+
+    def stream(self, file: ExampleFile, n_ctx: int, packing: Packing, eos_id: Callable[[], int]) -> Stream:
+        return super().stream(file, n_ctx, Packing(packing.joins), eos_id)
 
 
 class _SplitByPlace(Split):
@@ -214,7 +220,7 @@ class _PairStream(Stream):
         return {"ids": self._ids[places], "weights": self._counts[places[:, 1:]]}
 
 
-class _ByPlace(_PairsAsText):
+class _ByPlace(_InOrder):
     """Before checkpoint 3."""
 
     split, splits_by_content = _SplitByPlace, False

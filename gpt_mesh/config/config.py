@@ -171,6 +171,12 @@ class Config(Mapping[str, Any]):
         return is_own and bool(self.tuning.lora_rank)
 
     @property
+    def may_share_prefixes(self) -> bool:
+        """Linear attention would lose its chunks, and positions that run on across documents their origin."""
+        runs_on = self.data.mask_documents and not self.data.restart_positions
+        return self.data.share_prefixes and "linear" not in self.model.layer_kinds and not runs_on
+
+    @property
     def rows(self) -> int:
         """The most rows in a step."""
         return self.batch_size * self.model.declaration.replies

@@ -73,6 +73,9 @@ class DataSettings:
     pack_examples: bool | None = setting(
         None, "Pairs and conversations share sequences, unseen by one another; `false` gives each its own."
     )
+    share_prefixes: bool = setting(
+        True, "Packed examples that start alike read that start once, where they can."
+    )
     chat_template: str | None = setting(None, "A Jinja file or `chatml`; when absent, the tokenizer's own.")
     parse_special_tokens: bool = setting(False, "A control token typed in a prompt or pair is its id.")
 

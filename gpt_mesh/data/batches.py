@@ -3,7 +3,7 @@
     ids       int32 [rows, n_ctx + 1]
     weights   float32 [rows, n_ctx]: how much each id but the first counts as a target
     firsts    bool [rows, n_ctx]: where an example begins. Plain text does not have it
-    shared    int32 [rows, n_ctx]: only where examples share a prompt; see `groups.py`
+    shared    int32 [rows, n_ctx]: where an example begins, how many ids it takes from the start of an earlier one
 
 An objective may declare more, which an `input_fn` then gives.
 """
@@ -25,10 +25,11 @@ _OPEN: "weakref.WeakSet[Any]" = weakref.WeakSet()
 atexit.register(lambda: [batches.close() for batches in list(_OPEN) if not batches.gi_running])
 
 
-def blank(rows: int, n_ctx: int, has_examples: bool = False) -> Batch:
+def blank(rows: int, n_ctx: int, has_examples: bool = False, shares_prefixes: bool = False) -> Batch:
     """In which every target counts."""
     batch = {"ids": np.zeros((rows, n_ctx + 1), np.int32), "weights": np.ones((rows, n_ctx), np.float32)}
-    return batch | ({"firsts": np.zeros((rows, n_ctx), bool)} if has_examples else {})
+    batch |= {"firsts": np.zeros((rows, n_ctx), bool)} if has_examples else {}
+    return batch | ({"shared": np.zeros((rows, n_ctx), np.int32)} if shares_prefixes else {})
 
 
 def rows_of(batch: Batch, index: Any) -> Batch:

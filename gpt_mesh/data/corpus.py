@@ -18,7 +18,7 @@ from gpt_mesh.data.formats.examples import CONVERSATIONS, ExampleFile
 from gpt_mesh.data.formats.token_file import TokenFile
 from gpt_mesh.data.held_out import HeldOut
 from gpt_mesh.data.order import Order, StripedOrder, count_sequences, is_worth_striping, permutation
-from gpt_mesh.data.packing import ExampleStream
+from gpt_mesh.data.packing import ALONE, ExampleStream, Packing
 from gpt_mesh.data.records import Prompted, Ranked, RecordStream
 from gpt_mesh.data.rules import Rules
 from gpt_mesh.data.sources.dataset import Dataset, LazyTokenizer
@@ -58,7 +58,7 @@ class Corpus:
         tokenizer: LazyTokenizer,
         n_ctx: int,
         seed: int | None,
-        packed: bool,
+        packing: Packing,
         stored: Fingerprint | None,
         rules: Rules,
         kind: str = EXAMPLES,
@@ -79,7 +79,7 @@ class Corpus:
         ):
             self._streams = [Stream(names, train_files)]
         else:
-            self._streams = [self._stream(dataset.name, dataset.train, packed) for dataset in train]
+            self._streams = [self._stream(dataset.name, dataset.train, packing) for dataset in train]
         for stream in self._streams:
             if not count_sequences(stream, n_ctx):
                 raise InputError(
@@ -101,7 +101,8 @@ class Corpus:
         self.sequences_per_epoch = sum(count_sequences(stream, n_ctx) for stream in self._streams)
         self.held_out_sequences = self._held_out.sequences
         self.train_tokens = sum(stream.unpadded_tokens for stream in self._streams)
-        self.is_packed = packed and any(isinstance(stream, ExampleStream) for stream in self._streams)
+        self.is_packed = packing.joins and any(isinstance(stream, ExampleStream) for stream in self._streams)
+        self.shares_prefixes = any(stream.shares_prefixes for stream in self._streams)
         self.has_examples = any(type(stream) is not Stream for stream in [*self._streams, *held_out])
         self.has_conversations = any(file.format == CONVERSATIONS for file in train_files)
         self.has_held_out = bool(held_out)
@@ -134,7 +135,7 @@ class Corpus:
             positions = position + index * count * batch_size + np.arange(count * batch_size)
             wanted = self._as_rows(positions.reshape(count, batch_size), orders)[:, chosen]
             ascending, placing = np.unique(wanted.ravel(), return_inverse=True)
-            group = blank(len(ascending), self._n_ctx, self.has_examples)
+            group = blank(len(ascending), self._n_ctx, self.has_examples, self.shares_prefixes)
             for order, (indices, turns) in zip(
                 orders, mixture.interleave(self._shares, ascending), strict=True
             ):
@@ -206,7 +207,7 @@ class Corpus:
         weights = mixture.integer_shares([source.weight for source in sources.values()]) if shares else None
         return list(sources.values()), digest(weights if len(sources) > 1 else None, *checksums)
 
-    def _stream(self, name: str, token_files: list[TokenFile], packed: bool = False) -> Stream:
+    def _stream(self, name: str, token_files: list[TokenFile], packing: Packing = ALONE) -> Stream:
         if not (token_files and isinstance(file := token_files[0], ExampleFile)):
             if token_files and self._kind != EXAMPLES:
                 raise InputError(
@@ -217,4 +218,4 @@ class Corpus:
             if not (stream := RecordStream(file, self._n_ctx, self._kind)).count:
                 raise InputError(f"{name}: none of its {self._kind} fits n_ctx = {self._n_ctx}. Raise that.")
             return stream
-        return self._rules.stream(file, self._n_ctx, packed, self._tokenizer.eos_id)
+        return self._rules.stream(file, self._n_ctx, packing, self._tokenizer.eos_id)

@@ -11,6 +11,7 @@ from gpt_mesh.console import note
 from gpt_mesh.data import remarks
 from gpt_mesh.data.corpus import Corpus, Weighted
 from gpt_mesh.data.fingerprint import Fingerprint
+from gpt_mesh.data.packing import Packing
 from gpt_mesh.data.records import lengths_of
 from gpt_mesh.data.rules import Rules
 from gpt_mesh.data.sources import lookup, text_datasets
@@ -34,6 +35,7 @@ def open_corpus(
     seed: int = 0,
     shuffle: bool = True,
     packed: bool = True,
+    share_prefixes: bool = True,
     adapt: Callable[[Tokenizer], Tokenizer] = lambda tokenizer: tokenizer,
     reading: ReadOptions = AS_DETECTED,
     resumed: str | None = None,
@@ -75,8 +77,17 @@ def open_corpus(
         train, evaluation = (
             [Weighted(opened[name], weight) for name, weight in part] for part in (entries, eval_entries)
         )
+        packing = Packing(packed, shuffle, share_prefixes)
         return Corpus(
-            train, evaluation, chosen, n_ctx, seed if shuffle else None, packed, stored, rule, reading.records
+            train,
+            evaluation,
+            chosen,
+            n_ctx,
+            seed if shuffle else None,
+            packing,
+            stored,
+            rule,
+            reading.records,
         )
 
     for rule in rules[:-1]:
@@ -85,7 +96,14 @@ def open_corpus(
                 break
     else:
         corpus = corpus_by(rules[-1])
-        if len(rules) > 1 and texts and corpus.has_held_out and not eval_entries:
+        if (
+            stored
+            and stored.splits is None
+            and len(rules) > 1
+            and texts
+            and corpus.has_held_out
+            and not eval_entries
+        ):
             note(
                 "The data has changed and is split afresh, so this run may have trained on what is held out."
             )

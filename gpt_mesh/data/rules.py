@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gpt_mesh.data.formats.examples import ExampleFile
-from gpt_mesh.data.packing import ExampleStream
+from gpt_mesh.data.packing import ExampleStream, Packing
 from gpt_mesh.data.sources.splitting import Split
 from gpt_mesh.data.stream import Stream
 from gpt_mesh.documents.reading import ReadOptions
@@ -16,5 +16,5 @@ class Rules:
     def reading(self, options: ReadOptions) -> ReadOptions:
         return options
 
-    def stream(self, file: ExampleFile, n_ctx: int, packed: bool, eos_id: Callable[[], int]) -> Stream:
-        return ExampleStream(file, n_ctx, packed)
+    def stream(self, file: ExampleFile, n_ctx: int, packing: Packing, eos_id: Callable[[], int]) -> Stream:
+        return ExampleStream(file, n_ctx, packing)

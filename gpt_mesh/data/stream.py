@@ -13,6 +13,8 @@ from gpt_mesh.data.formats.token_file import TokenFile
 class Stream:
     """Ids with random access."""
 
+    shares_prefixes = False  # Whether its sequences have the column `shared`.
+
     def __init__(self, name: str, token_files: Sequence[TokenFile]) -> None:
         self.name, self.files = name, [file for file in token_files if file.tokens]
         self._starts = np.cumsum([0, *(file.tokens for file in self.files)])

@@ -19,7 +19,7 @@ from gpt_mesh.mesh.programs import Program, Programs, State
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.model import Tokens, gpt
 from gpt_mesh.objectives import objective_of
-from gpt_mesh.objectives.objective import targets_of
+from gpt_mesh.objectives.objective import counted, targets_of
 from gpt_mesh.ops.slicewise import Slicewise
 from gpt_mesh.placement import PlacedModel, packing
 from gpt_mesh.placement.boundaries import Boundaries
@@ -178,7 +178,7 @@ class Scorer:
                 dims = [tokens.ids.shape[0], mtf.Dimension("scored", example["scored"].shape[1])]
                 head = replace(head, hidden=_at(head.hidden, graph.input("scored", dims, tf.int32)))
             outputs = {
-                "losses": lambda: self.objective.losses(graph, head),
+                "losses": lambda: self.objective.losses(graph, counted(graph, head)),
                 "scores": lambda: ops.score(head, targets_of(graph, head)),
                 "logits": lambda: [ops.logits(head)],
                 "hidden_states": lambda: [*streams.values(), head.hidden],  # With that, a loop runs whole.

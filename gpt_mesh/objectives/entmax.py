@@ -15,7 +15,7 @@ from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.objectives.next_token import NextToken
 from gpt_mesh.objectives.objective import targets_of, weights_of
 from gpt_mesh.ops.elementwise import soft_cap_slope
-from gpt_mesh.ops.loss import HeadLoss, Logits, by_tiles, finished, statistics
+from gpt_mesh.ops.loss import HeadLoss, Logits, finished, statistics
 from gpt_mesh.ops.operation import Cost
 
 ALPHA = 1.3  # gpt-neo's
@@ -40,11 +40,11 @@ class _EntmaxLoss(HeadLoss):
     def of_logits(
         self, device: Device, axes: Axes, logits: Logits, targets: tf.Tensor, *weights: tf.Tensor
     ) -> tuple[list[tf.Tensor], tf.Tensor | None]:
-        top, _, chosen = by_tiles(statistics, logits, targets)
+        top, _, chosen = statistics(logits, targets)
         top, chosen = device.max(top, axes), device.sum(chosen, axes)
 
         def sums(level: tf.Tensor) -> list[tf.Tensor]:
-            return tf.unstack(device.sum(tf.stack(by_tiles(_sums, logits, top, level)), axes))
+            return tf.unstack(device.sum(tf.stack(_sums(logits, top, level)), axes))
 
         # The heights' norm is convex in the level and nearly straight, so Newton's method rises to it in a few
         # steps and never overshoots. Bisection would take 24, each a collective if the vocabulary is split.
@@ -61,7 +61,7 @@ class _EntmaxLoss(HeadLoss):
     def cost(self, layout: Layout) -> Cost:
         """Each step reads the logits once more, where cross-entropy touches them six times in all."""
         cost, passes = super().cost(layout), _STEPS + 1
-        sums = passes * self.chunk_count(layout) * (layout.parts("vocab") > 1)
+        sums = passes * self.rounds(layout) * (layout.parts("vocab") > 1)
         return replace(cost, touched=cost.touched * (1 + passes / 6), collectives=cost.collectives + sums)
 
 

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from gpt_mesh import ops
@@ -35,7 +36,7 @@ class Objective(abc.ABC):
 
     def of_companion(self, graph: ops.Graph, head: ops.Head) -> dict[str, mtf.Tensor]:
         """What it needs of the model that runs beside. Each comes back as an input of this name."""
-        return {"reference": ops.score(self.head(head), targets_of(graph, head))[0]}
+        return {"reference": ops.score(counted(graph, self.head(head)), targets_of(graph, head))[0]}
 
     def prepare(self, batch: DeviceBatch, key: tf.Tensor) -> DeviceBatch:
         """From rows of n_ctx + 1 `ids` to the `ids` that the model reads, their `targets` and the tokens' `weights`.
@@ -51,6 +52,11 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def gradients(self, graph: ops.Graph, head: ops.Head) -> tuple[list[mtf.Tensor], list[mtf.Tensor]]:
         """The same, and for `head.trained` the gradient of the losses' sum, each times its entry in `weights`."""
+
+
+def counted(graph: ops.Graph, head: ops.Head) -> ops.Head:
+    """The head, which may leave out the tokens that have no weight."""
+    return replace(head, counted=weights_of(graph, head))
 
 
 def targets_of(graph: ops.Graph, head: ops.Head) -> mtf.Tensor:

@@ -3,7 +3,7 @@
 All logits are never held at once. So that none is computed twice, the gradient is taken in the same pass.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,16 +11,17 @@ from gpt_mesh.config.layout import Axes, Layout
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import JitMode, barrier, current_gpu, current_mode, fused
 from gpt_mesh.mesh.shim import mtf, tf, widening_matmul, xla_ops
+from gpt_mesh.ops.chunks import Chunks, CountedChunks
 from gpt_mesh.ops.elementwise import accumulate, add, soft_cap_slope, soft_capped
 from gpt_mesh.ops.kernel import kernel
 from gpt_mesh.ops.linear import matmul, transposed_times
 from gpt_mesh.ops.operation import Cost, Operation, slice_size, spec_of, sum_traffic
 from gpt_mesh.ops.weights import is_frozen
 
-_CHUNK_LOGITS = 1 << 26
+_CHUNK_LOGITS = 1 << 27  # With their gradient, where that has a buffer of its own.
 # A GPU takes larger chunks, since each one reads the table twice and rewrites its gradient.
 _GPU_CHUNK_LOGITS, _GPU_TILE = 9 << 25, 128
-_TILE_LOGITS = 1 << 20
+_TILE_LOGITS, _ALIGNED_ROWS = 1 << 20, 32  # An aligned tile is not copied.
 _MASKED = -1e30
 _MOST_CHUNKS = 32  # Limited because the chunks are unrolled.
 
@@ -34,6 +35,7 @@ class Head:
     bias: mtf.Tensor | None
     n_vocab: int
     softcap: float | None = None
+    counted: mtf.Tensor | None = None  # The loss of a token at which this is 0 is not needed.
 
     @property
     def tensors(self) -> list[mtf.Tensor]:
@@ -98,7 +100,9 @@ class HeadLoss(Operation):
         self._head, self._beside, self._trains, self._count = head, beside, bool(weights), 1 + len(weights)
         self._vocab, self._embd = head.table.shape.dims
         outputs = [(targets.shape.dims, tf.float32)] * 2 + [spec_of(x) for x in head.trained if self._trains]
-        super().__init__([targets, *weights, *head.tensors, *(beside.tensors if beside else ())], outputs)
+        counted = [] if head.counted is None else [head.counted]
+        theirs = beside.tensors if beside else []
+        super().__init__([targets, *weights, *head.tensors, *theirs, *counted], outputs)
 
     def of_logits(
         self, device: Device, axes: Axes, logits: Logits, targets: tf.Tensor, *weights: tf.Tensor
@@ -113,30 +117,48 @@ class HeadLoss(Operation):
         tokens = layout.axes_of(*self.inputs[0].shape.dimension_names)
         return [(), (), layout.axes_of(self._vocab.name), tokens, tokens][self.outputs.index(output)]
 
-    def chunk_size(self, layout: Layout) -> int:
-        tokens = slice_size(layout, self.inputs[0].shape.dims)
-        most, tile = (_GPU_CHUNK_LOGITS, _GPU_TILE) if current_gpu() else (_CHUNK_LOGITS, 1)
-        chunks = min(_MOST_CHUNKS, -(-tokens * slice_size(layout, [self._vocab]) // most))
-        return min(tokens, -(-tokens // (chunks * tile)) * tile)
+    def tile_size(self, layout: Layout) -> int | None:
+        """The rows that a CPU finishes at once; None where a whole chunk is."""
+        tokens, vocab = slice_size(layout, self.inputs[0].shape.dims), slice_size(layout, [self._vocab])
+        tiles = -(-tokens // max(_ALIGNED_ROWS, _TILE_LOGITS // vocab))
+        if current_mode() is not JitMode.KERNELS or tiles == 1:
+            return None
+        return -(-tokens // (tiles * _ALIGNED_ROWS)) * _ALIGNED_ROWS
 
-    def chunk_count(self, layout: Layout) -> int:
-        return -(-slice_size(layout, self.inputs[0].shape.dims) // self.chunk_size(layout))
+    def chunk_size(self, layout: Layout) -> int:
+        tokens, tile = slice_size(layout, self.inputs[0].shape.dims), self.tile_size(layout)
+        most, step = (_CHUNK_LOGITS, tile) if tile else (_CHUNK_LOGITS // 2, 1)
+        most, step = (_GPU_CHUNK_LOGITS, _GPU_TILE) if current_gpu() else (most, step)
+        chunks = min(_MOST_CHUNKS, -(-tokens * slice_size(layout, [self._vocab]) // most))
+        size = -(-tokens // (chunks * step)) * step
+        return size if tile else min(tokens, size)
+
+    def rounds(self, layout: Layout) -> int:
+        """How often `of_logits` runs, at most."""
+        size = self.tile_size(layout) or self.chunk_size(layout)
+        return -(-slice_size(layout, self.inputs[0].shape.dims) // size)
 
     def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
+        *given, counted = slices if self._head.counted is not None else (*slices, tf.ones_like(slices[0]))
         count, end = self._count, self._count + len(self._head.tensors)
-        targets, (hidden, table, *bias), beside = slices[0], slices[count:end], slices[end:]
+        targets, (hidden, table, *bias), beside = given[0], given[count:end], given[end:]
         size, tokens = self.chunk_size(device.layout), targets.shape.num_elements()
-        sizes = [min(size, tokens - start) for start in range(0, tokens, size)]
-        theirs = tf.split(tf.reshape(beside[0], [tokens, -1]), sizes) if beside else []
-        flat = [tf.split(tf.reshape(x, [-1]), sizes) for x in slices[:count]]
-        xs = tf.split(tf.reshape(hidden, [tokens, -1]), sizes)
+        tile = self.tile_size(device.layout)
+        rows = (
+            CountedChunks(tf.not_equal(tf.reshape(counted, [-1]), 0), size, tile)
+            if tile
+            else Chunks(tokens, size)
+        )
+        theirs = rows.split(tf.reshape(beside[0], [tokens, -1])) if beside else []
+        flat = [rows.split(tf.reshape(x, [-1])) for x in given[:count]]
+        xs = rows.split(tf.reshape(hidden, [tokens, -1]))
         chunks: list[_Chunk] = [_Chunk([], [])]
-        for i, (ids, *weights) in enumerate(zip(*flat, strict=True)):
+        for i, vectors in enumerate(zip(*flat, strict=True)):
             last = chunks[-1]
             with tf.control_dependencies([*last.per_token, *last.sums]):
                 other = [*theirs[i : i + 1], *beside[1:]]
                 per_token, sums = self._chunk(
-                    device, ids, weights, xs[i], table, bias[0] if bias else None, other
+                    device, rows, vectors, xs[i], table, bias[0] if bias else None, other
                 )
                 if last.sums:
                     sums = [accumulate(*pair) for pair in zip(last.sums, sums, strict=True)]
@@ -146,14 +168,14 @@ class HeadLoss(Operation):
             chunks.append(chunk)
         columns = zip(*(chunk.per_token for chunk in chunks[1:]), strict=True)
         shapes = [targets.shape, targets.shape, hidden.shape]
-        joined = [tf.reshape(tf.concat(x, 0), shape) for x, shape in zip(columns, shapes, strict=False)]
+        joined = [tf.reshape(rows.join(x), shape) for x, shape in zip(columns, shapes, strict=False)]
         return [tf.cast(x, y.dtype) for x, y in zip(joined + chunks[-1].sums, self.outputs, strict=True)]
 
     def _chunk(
         self,
         device: Device,
-        targets: tf.Tensor,
-        weights: list[tf.Tensor],
+        rows: Chunks,
+        vectors: Sequence[tf.Tensor],
         x: tf.Tensor,
         table: tf.Tensor,
         bias: tf.Tensor | None,
@@ -166,17 +188,28 @@ class HeadLoss(Operation):
             if self._head.n_vocab == self._vocab.size
             else tf.convert_to_tensor(self._head.n_vocab - first)
         )
-        raw = device.sum(tf.matmul(x, table, transpose_b=True), layout.axes_of(self._embd.name))
-        logits = Logits(raw, bias, real, self._head.softcap)
-        if self._beside:
-            their_x, their_table, their_bias, *_ = *beside, None
-            with tf.control_dependencies([raw]):
-                theirs = tf.matmul(their_x, their_table, transpose_b=True)
-            logits = logits._replace(beside=Logits(theirs, their_bias, real, self._beside.softcap))
-        scores, d_raw = self.of_logits(device, axes, logits, targets - first, *weights)
+        raws = [tf.matmul(x, table, transpose_b=True)]
+        if beside:
+            with tf.control_dependencies(raws):
+                raws.append(tf.matmul(*beside[:2], transpose_b=True))
+
+        def of_rows(
+            raws: Sequence[tf.Tensor], vectors: Sequence[tf.Tensor]
+        ) -> tuple[list[tf.Tensor], tf.Tensor | None]:
+            logits = Logits(
+                device.sum(raws[0], layout.axes_of(self._embd.name)), bias, real, self._head.softcap
+            )
+            if self._beside:
+                their_bias = beside[2] if len(beside) > 2 else None
+                logits = logits._replace(beside=Logits(raws[1], their_bias, real, self._beside.softcap))
+            return self.of_logits(device, axes, logits, vectors[0] - first, *vectors[1:])
+
+        scores, d_raw = rows.apply(of_rows, raws, vectors)
         if d_raw is None:
             return _Chunk(scores, [])
-        d_bias = [_column_sum(d_raw)] if self._head.bias in self._head.trained else []
+        d_bias = (
+            [tf.reduce_sum(tf.cast(d_raw, tf.float32), 0)] if self._head.bias in self._head.trained else []
+        )
         dx = tf.matmul(d_raw, table)
         with tf.control_dependencies([dx]):  # By then the logits are freed, and this can have their memory.
             d_table = [_table_gradient(d_raw, x)] if self._head.table in self._head.trained else []
@@ -185,17 +218,17 @@ class HeadLoss(Operation):
     def cost(self, layout: Layout) -> Cost:
         tokens, size = slice_size(layout, self.inputs[0].shape.dims), self._head.hidden.dtype.size
         vocab, embd = slice_size(layout, [self._vocab]), slice_size(layout, [self._embd])
-        chunks = self.chunk_count(layout)
+        size_of_chunk, buffers = self.chunk_size(layout), 1 if self.tile_size(layout) else 2
         split_embd, split_vocab = layout.parts(self._embd.name), layout.parts(self._vocab.name)
         trains_table = self._trains and self._head.table in self._head.trained
         beside = self._beside.table.shape[1].size if self._beside else 0
         return Cost(
             flops=2 * ((1 + self._trains + trains_table) * embd + beside) * tokens * vocab,
-            workspace=self.chunk_size(layout) * vocab * (2 + bool(beside)) * size
-            + (chunks > 1 and trains_table) * vocab * embd * 8,
+            workspace=size_of_chunk * vocab * (buffers + bool(beside)) * size
+            + (size_of_chunk < tokens and trains_table) * vocab * embd * 8,
             touched=6 * tokens * vocab * size,
             traffic=sum_traffic(tokens * vocab * size, split_embd),
-            collectives=chunks * ((split_embd > 1) + 2 * (split_vocab > 1)),
+            collectives=self.rounds(layout) * ((split_embd > 1) + 2 * (split_vocab > 1)),
         )
 
 
@@ -207,13 +240,12 @@ class _CrossEntropy(HeadLoss):
     def of_logits(
         self, device: Device, axes: Axes, logits: Logits, targets: tf.Tensor, *weights: tf.Tensor
     ) -> tuple[list[tf.Tensor], tf.Tensor | None]:
-        top, total, chosen = by_tiles(statistics, logits, targets)
-        if axes:
-            local_top, top = top, device.max(top, axes)
-            total, chosen = tf.unstack(device.sum(tf.stack([total * tf.exp(local_top - top), chosen]), axes))
-        log_sum = top + tf.math.log(total)
-        scores = [log_sum - chosen, tf.cast(chosen >= top, tf.float32)]
-        return scores, _gradient(logits, targets, log_sum, self._z_loss, *weights) if weights else None
+        if not axes:
+            return _cross_entropy(logits, targets, self._z_loss, *weights)
+        local_top, total, chosen = statistics(logits, targets)
+        top = device.max(local_top, axes)
+        total, chosen = tf.unstack(device.sum(tf.stack([total * tf.exp(local_top - top), chosen]), axes))
+        return _of_statistics(logits, targets, [top, total, chosen], self._z_loss, *weights)
 
 
 def _table_gradient(d_raw: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
@@ -231,20 +263,12 @@ def finished(logits: Logits) -> tf.Tensor:
     return x if real is None else tf.where(tf.range(x.shape[1]) < real, x, _MASKED)
 
 
-def by_tiles(reduce: Callable[..., list[tf.Tensor]], logits: Logits, *per_row: tf.Tensor) -> list[tf.Tensor]:
-    """Reduces each row, on a CPU a few at a time: XLA stores what it reduces, and those stay in the cache."""
-    raw, rows = logits.raw, logits.raw.shape[0]
-    # Multiples of 32 rows are aligned, and so not copied.
-    size = max(32, _TILE_LOGITS // raw.shape[1] // 32 * 32)
-    if current_mode() is not JitMode.KERNELS or rows <= size:
-        return reduce(logits, *per_row)
-    tiles: list[list[tf.Tensor]] = [[]]
-    for start in range(0, rows, size):
-        with tf.control_dependencies(tiles[-1]):
-            tile = tf.slice(raw, [start, 0], [min(size, rows - start), -1])
-            vectors = (tf.slice(x, [start], tile.shape[:1]) for x in per_row)
-            tiles.append(reduce(logits._replace(raw=tile), *vectors))
-    return [tf.concat(parts, 0) for parts in zip(*tiles[1:], strict=True)]
+@fused
+def _cross_entropy(
+    logits: Logits, targets: tf.Tensor, z_loss: float, *weights: tf.Tensor
+) -> tuple[list[tf.Tensor], tf.Tensor | None]:
+    """As one kernel, the loss and the gradient share their exponentials."""
+    return _of_statistics(logits, targets, statistics(logits, targets), z_loss, *weights)
 
 
 @fused
@@ -281,19 +305,16 @@ def _in_one_pass(x: tf.Tensor) -> list[tf.Tensor]:
 
 
 @fused
-def _gradient(
-    logits: Logits, targets: tf.Tensor, log_sum: tf.Tensor, z_loss: float, *weights: tf.Tensor
-) -> tf.Tensor:
+def _of_statistics(
+    logits: Logits, targets: tf.Tensor, found: list[tf.Tensor], z_loss: float, *weights: tf.Tensor
+) -> tuple[list[tf.Tensor], tf.Tensor | None]:
     """The first `weights` are the z-loss's, and the last the cross-entropy's."""
-    (raw, _, _, cap, _), x = logits, finished(logits)
-    probabilities = tf.exp(x - log_sum[:, None])
+    (raw, _, _, cap, _), (top, total, chosen) = logits, found
+    log_sum = top + tf.math.log(total)
+    scores = [log_sum - chosen, tf.cast(chosen >= top, tf.float32)]
+    if not weights:
+        return scores, None
+    x, push = finished(logits), (weights[-1] + weights[0] * 2.0 * z_loss * log_sum) / total
     pull = tf.where(tf.equal(tf.range(raw.shape[1]), targets[:, None]), weights[-1][:, None], 0.0)
-    total = weights[0] * (1.0 + 2.0 * z_loss * log_sum)
-    total = total if len(weights) == 1 else weights[1] + weights[0] * 2.0 * z_loss * log_sum
-    dx = probabilities * total[:, None] - pull
-    return tf.cast(dx * soft_cap_slope(x, cap) if cap else dx, raw.dtype)
-
-
-@fused
-def _column_sum(x: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(tf.cast(x, tf.float32), 0)
+    dx = tf.exp(x - top[:, None]) * push[:, None] - pull
+    return scores, tf.cast(dx * soft_cap_slope(x, cap) if cap else dx, raw.dtype)

@@ -18,12 +18,9 @@ class Boundaries:
         """The `starts`, `origins` and perhaps `prefixes` of `Tokens`, for ids [rows, length] and a batch's columns."""
         starts = _starts(ids, self.eos_id, firsts)
         if shared is not None:
-            roots = _starts(ids, None, np.logical_and(firsts, shared == 0))  # type: ignore[arg-type]
-            return {
-                "starts": starts,
-                "origins": starts - np.take_along_axis(shared, starts, 1),
-                "prefixes": roots,
-            }
+            taken = np.take_along_axis(shared, starts, 1)
+            roots = np.maximum.accumulate(np.where(taken > 0, 0, starts), axis=1)
+            return {"starts": starts, "origins": starts - taken, "prefixes": roots}
         origins = starts if self.restart_positions else _starts(ids, None, firsts)
         return {"starts": starts, "origins": origins}
 

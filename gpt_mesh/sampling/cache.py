@@ -131,7 +131,7 @@ class _Remember(Operation):
             stack, index = run.buffers[self._buffer], run.layer[None]
             # Stages go back to the earlier stack, so there it must stay as it is.
             if current_mode() is JitMode.KERNELS and run.device.layout.parts("layers") == 1:
-                with tf.control_dependencies([result]):
+                with tf.control_dependencies([tf.identity(result)]):
                     state = tf.raw_ops.InplaceUpdate(x=stack, i=index, v=state[None])
             else:
                 state = tf.tensor_scatter_nd_update(stack, index[None], state[None])

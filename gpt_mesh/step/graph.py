@@ -10,6 +10,7 @@ from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.model import Tokens, gpt
 from gpt_mesh.objectives import objective_of
+from gpt_mesh.objectives.objective import counted
 from gpt_mesh.optim import make_optimizer
 from gpt_mesh.placement import Storage
 from gpt_mesh.placement.companion import PREFIX, Companion, CompanionGraph
@@ -47,6 +48,7 @@ class TrainingGraph:
         self.objective = objective_of(settings)
         declared, dtype = self.objective.declared, tf.as_dtype(precision)
         used = {"starts": data.masks_attention, "origins": data.pack_examples or data.restart_positions}
+        used["prefixes"] = bool(data.pack_examples) and config.may_share_prefixes
         self.boundary_columns = [name for name, is_used in used.items() if is_used]
         fed = [*self.boundary_columns, "sequence_ids", "rng_key"]
         if declared.has_groups:  # Without a key there is no dropout.
@@ -55,7 +57,7 @@ class TrainingGraph:
         self.companion = companion = Companion.of(config, storage, precision)
         self.beside = companion and CompanionGraph(companion, self.objective, graph, tokens, dtype)
         head, penalties = gpt(graph, settings, tokens, dtype, recompute=config.mesh.recompute_grad)
-        head = self.objective.head(head)
+        head = counted(graph, self.objective.head(head))
         self.outputs, gradients = self.objective.gradients(graph, head)  # Each token's loss and metrics.
         self._is_maximum = [name in declared.maxima for name in ("loss", *declared.metrics)]
         row_weights = graph.input("row_weights", tokens.ids.shape.dims[:1], tf.float32)

@@ -25,10 +25,12 @@ def train_steps(inputs: Inputs) -> int:
 
 
 def step_config(inputs: Inputs) -> Config:
-    """What a step is planned from: with the length as `train_steps`, and `pack_examples` as the data needs it."""
+    """What a step is planned from: with the length as `train_steps`, and the packing that the data has."""
     config = inputs.planned().replace(train_steps=train_steps(inputs))
     with contextlib.suppress(InputError):  # An input_fn needs no data that can be read.
-        return config.replace(pack_examples=bool(config.data.datasets) and inputs.data.corpus.is_packed)
+        is_packed = bool(config.data.datasets) and inputs.data.corpus.is_packed
+        shares = is_packed and inputs.data.corpus.shares_prefixes
+        return config.replace(pack_examples=is_packed, share_prefixes=shares)
     return config
 
 

@@ -110,7 +110,9 @@ class Trainer:
         """One step's inputs, for each local device."""
         columns = {name: x for name, x in batch.items() if name not in ("firsts", "shared")}
         if self._boundary_columns:
-            found = self._boundaries.columns(batch["ids"][:, :-1], batch.get("firsts"), batch.get("shared"))
+            ids = batch["ids"][:, :-1]
+            shared = batch.get("shared", np.zeros_like(ids)) if "prefixes" in self._boundary_columns else None
+            found = self._boundaries.columns(ids, batch.get("firsts"), shared)
             columns |= {name: found[name] for name in self._boundary_columns}
         common = {
             "rng_key": np.array(key_of(self._config.run.seed, scalars.number), np.int32),

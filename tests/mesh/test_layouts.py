@@ -24,6 +24,8 @@ def test_any_placement_gives_the_numbers_of_one_device(one_device, seed, record_
     # Each device compiles the kernels of each new layout, which takes most of the time. The code is the same without.
     if seed % 4 == 0:
         request.getfixturevalue("compiled_kernels")
+    if seed % 4 in (0, 3):
+        request.getfixturevalue("small_tiles")()
     if seed % 4 == 1:
         request.getfixturevalue("as_gpus")()
     device = os.environ.get("GPT_MESH_DEVICE", "xla-cpu" if seed % 4 == 2 else "cpu")

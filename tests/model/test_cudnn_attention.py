@@ -24,7 +24,7 @@ from gpt_mesh.ops.attention.blockwise import AttentionOptions
 
 jnp = jax.numpy
 SHAPE = batch, heads, group, length, features = 3, 2, 2, 128, 8
-SCALE, WINDOW, DOCUMENT = 0.3, 20, 50
+SCALE, WINDOW, DOCUMENT, SHARED = 0.3, 20, 50, 6
 HOPPER = Gpu(frozenset({9}), device=pjrt.cpus(1, None)[0])
 
 
@@ -50,11 +50,12 @@ def program(shape=SHAPE, dtype=tf.bfloat16, extra=None, **options):
     positions = graph.input("positions", [b, s], tf.int32)
     extras = {
         "starts": {"starts": graph.input("starts", [b, s], tf.int32)},
+        "prefixes": {name: graph.input(name, [b, s], tf.int32) for name in ("starts", "origins", "prefixes")},
         "learned": (graph.input("learned", [h, slots, f], dtype),) * 2,
         "dropout": (0.1, graph.constant([1], tf.int32), graph.coordinates(b)),
     }
     options = {"scale": SCALE, "in_order": True, **options} | (
-        {extra.replace("starts", "bounds"): extras[extra]} if extra else {}
+        {"bounds" if extra in ("starts", "prefixes") else extra: extras[extra]} if extra else {}
     )
     out = ops.softmax_attention(q, k, v, positions, **options)
     outputs = [out, *out.operation.gradient([dy])[:3]]
@@ -65,6 +66,7 @@ def program(shape=SHAPE, dtype=tf.bfloat16, extra=None, **options):
             feeds[name] = device.split(feeds[name], device.layout.axes_of(m.name), 2)
         feeds["positions"] = tf.tile(tf.range(s.size)[None], [b.size, 1])
         feeds["starts"] = feeds["positions"] // DOCUMENT * DOCUMENT
+        feeds |= {"origins": tf.maximum(feeds["starts"] - SHARED, 0), "prefixes": 0 * feeds["starts"]}
         feeds["learned"] = tf.zeros([h.size, slots.size, f.size], dtype)
         return graph.lower(device, feeds, None, outputs)
 
@@ -82,6 +84,9 @@ def problem(extra, causal):
     if extra:
         documents = np.arange(length) // DOCUMENT
         seen *= documents == documents[:, None]
+    if extra == "prefixes":
+        own = np.arange(DOCUMENT, length) % DOCUMENT + SHARED
+        seen[DOCUMENT:, :SHARED] = own[:, None] - np.arange(SHARED) < WINDOW
     weights = np.exp(SCALE * q @ k.swapaxes(3, 4)) * seen
     weights /= weights.sum(-1, keepdims=True)
     d_weights = dy @ v.swapaxes(3, 4)
@@ -214,7 +219,9 @@ def test_the_custom_calls_are_those_that_jax_makes(monkeypatch, dtype, window, e
     assert custom_calls(actual) == wanted
 
 
-@pytest.mark.parametrize(("extra", "causal"), [("starts", True), (None, True), ("starts", False)])
+@pytest.mark.parametrize(
+    ("extra", "causal"), [("starts", True), (None, True), ("starts", False), ("prefixes", True)]
+)
 def test_a_kernel_that_passes_its_trial_is_used_and_gives_the_right_gradients(
     monkeypatch, capfd, extra, causal
 ):

@@ -82,6 +82,18 @@ def test_a_loss_in_several_chunks_is_the_same_loss(monkeypatch):
     assert_same_step(*with_reference(**NEO, no_weight_tie=True), random_ids(4, 17))
 
 
+@pytest.mark.parametrize("share", [0.02, 0.4, 1])
+@pytest.mark.parametrize("placement", [{}, TWO_BY_TWO | {"layout": "embd:x,vocab:y"}], ids=["one", "2x2"])
+def test_a_head_that_sees_only_the_counted_tokens_gives_the_same_step(monkeypatch, placement, share):
+    monkeypatch.setattr("gpt_mesh.ops.loss._TILE_LOGITS", 1)
+    monkeypatch.setattr("gpt_mesh.ops.loss._CHUNK_LOGITS", 12_000)
+    counted = np.float32(np.random.default_rng(0).random((9, 16)) < share)
+    models = with_reference(
+        **NEO | {"n_layer": 1, "attention_types": None}, **placement, no_weight_tie=True, train_batch_size=9
+    )
+    assert_same_step(*models, random_ids(9, 17), counted)
+
+
 def test_gpt2_small_has_exactly_openais_parameters():
     parameters = parameters_of(Config.load("gpt2_small").model)
     assert sum(np.prod(parameter.shape) for parameter in parameters.values()) == 124_439_808

@@ -35,11 +35,15 @@ def rewards():
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GPT_MESH_DRAWS", 4))))
-def test_any_placement_gives_the_numbers_and_the_rollouts_of_one_device(seed, as_gpus, record_property):
+def test_any_placement_gives_the_numbers_and_the_rollouts_of_one_device(
+    seed, as_gpus, small_tiles, record_property
+):
     numbers, placement = draw_tuning(seed)
     one = Estimator(small(**numbers)).train()
     if seed % 4 == 1:
         as_gpus()
+    if seed % 4 in (0, 3):
+        small_tiles()
     device = os.environ.get("GPT_MESH_DEVICE", "xla-cpu" if seed % 4 == 2 else "cpu")
     run = Estimator(small(**numbers | placement, device=device)).train()
     for ours, plain in zip(metrics_of(run), metrics_of(one), strict=True):

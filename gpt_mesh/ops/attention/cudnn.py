@@ -6,6 +6,7 @@ So each problem is first tried on the GPU itself, against the blockwise kernels.
 
 import functools
 import json
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ from gpt_mesh.mesh.shim import call_stablehlo, stablehlo_type, tf
 from gpt_mesh.mesh.xla import XlaMesh
 from gpt_mesh.ops.attention import blockwise
 from gpt_mesh.ops.attention.blockwise import AttentionOptions
+
+Bounds = Mapping[str, tf.Tensor]  # As `Tokens` has them.
 
 _TILE = 128  # For other lengths, some versions of cuDNN take a detour through a padding mask.
 # The generations on which its backward pass can repeat its bits: Hopper, and Blackwell for data centres.
@@ -81,20 +84,20 @@ class Residuals(NamedTuple):
         q: tf.Tensor,
         k: tf.Tensor,
         v: tf.Tensor,
-        starts: tf.Tensor | None,
+        bounds: Bounds,
         *results: tf.Tensor,
     ) -> "Residuals":
         """From the arguments and the results of `forward`."""
         out, log_sum = results
         qkv, per_query = list(map(_by_position, (q, k, v))), _merged(q).shape[:3]
-        return cls(qkv, _bias(options, starts, q.dtype), _by_position(out), tf.reshape(log_sum, per_query))
+        return cls(qkv, _bias(options, bounds, q.dtype), _by_position(out), tf.reshape(log_sum, per_query))
 
 
 def forward(
-    options: AttentionOptions, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, starts: tf.Tensor | None
+    options: AttentionOptions, q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, bounds: Bounds
 ) -> tuple[list[tf.Tensor], Residuals]:
     """The output and each query's log-sum-exp. Shapes are those of the blockwise kernels."""
-    qkv, bias, merged = list(map(_by_position, (q, k, v))), _bias(options, starts, q.dtype), _merged(q)
+    qkv, bias, merged = list(map(_by_position, (q, k, v))), _bias(options, bounds, q.dtype), _merged(q)
     out, log_sum = _custom_call(
         _TARGETS[bool(bias)],
         _config(options, merged, _FORWARD_MATMULS, bool(bias)),
@@ -121,17 +124,16 @@ def backward(options: AttentionOptions, saved: Residuals, dy: tf.Tensor) -> list
     return [tf.reshape(dq, dy.shape), dk, dv]
 
 
-def _bias(options: AttentionOptions, starts: tf.Tensor | None, dtype: tf.DType) -> list[tf.Tensor]:
+def _bias(options: AttentionOptions, bounds: Bounds, dtype: tf.DType) -> list[tf.Tensor]:
     """A term for the scores of all heads that hides other documents. XLA computes it once for all layers.
 
     cuDNN's packed sequences would need a bound on the documents in a row, and a Hopper GPU.
     """
-    if starts is None:
+    if (starts := bounds.get("starts")) is None:
         return []
-    if options.causal:
-        if options.window:  # Before 9.10.2, cuDNN refuses a window beside a bias.
-            starts = tf.maximum(starts, tf.range(starts.shape[1]) - options.window + 1)
-        seen = tf.range(starts.shape[1]) >= starts[:, None, :, None]
+    if options.causal:  # With the window, which before 9.10.2 cuDNN refuses beside a bias.
+        keys = tf.range(starts.shape[1])
+        seen = blockwise.seen_before(keys[:, None], {**bounds, "keys": keys}, options.window)[:, 0]
     else:
         seen = tf.equal(starts[:, None, None], starts[:, None, :, None])
     return [tf.where(seen, tf.constant(0, dtype), tf.constant(_HIDDEN[dtype], dtype))]
@@ -246,7 +248,7 @@ class _Trial:
         # Documents of another length in each row, which start inside tiles and also span them.
         sizes = (length * 2 // 3 + 7 * tf.range(self.shape[0])[:, None]) % length + 1
         starts = positions // sizes * sizes if self.masked else None
-        actual, saved = forward(options, q, k, v, starts)
+        actual, saved = forward(options, q, k, v, {"starts": starts} if self.masked else {})
         actual += backward(options, saved, dy)
 
         q, k, v, dy = map(_corners, (q, k, v, dy))

@@ -66,8 +66,8 @@ class _Attention(Operation):
 
     def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
         if self.uses_cudnn(device.layout):
-            starts = dict(zip(self.tensors, slices, strict=True)).get("starts")
-            results, self.saved = cudnn.forward(self.options, slices[0], slices[1], slices[2], starts)
+            given = dict(zip(self.tensors, slices, strict=True))
+            results, self.saved = cudnn.forward(self.options, slices[0], slices[1], slices[2], given)
             return results
         out, log_sum = blockwise.forward(
             self.options, self.blocks(device.layout), *self.operands(device, slices)
@@ -94,7 +94,7 @@ class _Attention(Operation):
         q = self.tensors["q"]
         shape = tuple(slice_size(layout, [dim]) for dim in q.shape.dims)
         return (
-            not (self.slots or self.options.rate or "prefixes" in self.tensors)
+            not (self.slots or self.options.rate)
             and self.is_aligned(layout)
             and self._sequence.size == self._memory.size
             and cudnn.usable(self.options, shape, q.dtype, "starts" in self.tensors)
@@ -165,7 +165,7 @@ class _AttentionGradient(Operation):
             if saved.out.graph is not slices[0].graph:  # The forward pass was another loop.
                 given = dict(zip(forward.tensors, slices[3:], strict=True))
                 saved = cudnn.Residuals.of(
-                    forward.options, given["q"], given["k"], given["v"], given.get("starts"), *slices[1:3]
+                    forward.options, given["q"], given["k"], given["v"], given, *slices[1:3]
                 )
             return cudnn.backward(forward.options, saved, slices[0])
         dq, dk, dv = blockwise.backward(
