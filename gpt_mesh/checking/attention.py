@@ -33,7 +33,7 @@ def measure(mesh: Mesh, dtype: tf.DType, masked: bool) -> tuple[float, bool, boo
         q, dy = (graph.input(name, [b, h, g, s, f], dtype) for name in ("q", "dy"))
         k, v = (graph.input(name, [b, h, m, f], dtype) for name in "kv")
         at, starts = (graph.input(name, [b, s], tf.int32) for name in ("positions", "starts"))
-        masks = {"window": _WINDOW, "starts": starts} if masked else {}
+        masks: dict[str, Any] = {"window": _WINDOW, "bounds": {"starts": starts}} if masked else {}
         out = ops.softmax_attention(q, k, v, at, scale=_SCALE, in_order=True, **masks)
         kernels[:] = cudnn.supports(queries, dtype), out.operation.uses_cudnn(device.layout)
         no_weights: Any = None

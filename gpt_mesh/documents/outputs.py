@@ -31,13 +31,17 @@ class Outputs:
 
 
 def is_run(folder: str) -> bool:
-    record = files.join(folder, "run.json")
+    return _ends_with(files.join(folder, "run.json"), b'"data_fingerprint"')
+
+
+def _ends_with(path: str, mark: bytes) -> bool:
+    """Whether `mark` is somewhere near the end."""
     try:
-        if not files.is_file(record):
+        if not files.is_file(path):
             return False
-        with files.open_file(record) as file:
-            file.seek(max(0, files.size(record) - _RECORD_BYTES))
-            return b'"data_fingerprint"' in file.read()
+        with files.open_file(path) as file:
+            file.seek(max(0, files.size(path) - _RECORD_BYTES))
+            return mark in file.read()
     except OSError:
         return False
 
@@ -47,5 +51,7 @@ def _own_names(folder: str) -> set[str]:
     own = set(filter(_OF_A_RUN.fullmatch, names)) if "run.json" in names and is_run(folder) else set()
     if "tensors.index" in names or any(name.endswith(".safetensors") for name in names):
         own.update(filter(_OF_A_MODEL.fullmatch, names))
+    if "README.md" in names and _ends_with(files.join(folder, "README.md"), b"<!-- gpt-mesh model card"):
+        own.add("README.md")
     around, cache = os.path.split(os.path.abspath(cache_root()))
     return own | {cache} if os.path.abspath(folder) == around else own

@@ -63,6 +63,9 @@ def write(model: Exported, folder: str) -> None:
     shards = _shards(shapes, dtype.itemsize)
     generation = model.tokenizer.generation_config if model.tokenizer else {}
     special = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    # transformers trains no input embedding for the id that config.json names, so it must not be one that ends turns.
+    if model.tokenizer and special["pad_token_id"] in model.tokenizer.end_ids:
+        special["pad_token_id"] = None
     with output.staged(folder, "hf") as staging:
         for name, shard in shards.items():
             safetensors.write(files.join(staging, name), shard, model.dtype, map(tensor, shard))

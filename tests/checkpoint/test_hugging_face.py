@@ -233,7 +233,10 @@ def test_init_from_takes_the_shape_and_the_weights_and_trains_as_pytorch_does():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"rope_scaling": {"rope_type": "longrope", "factor": 8.0}}, "rope_scaling.*longrope"),
+        (
+            {"rope_parameters": None, "rope_scaling": {"rope_type": "dynamic", "factor": 8.0}},
+            "rope_scaling.*dynamic",
+        ),
         ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "rope_parameters.*yarn"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

@@ -3,9 +3,10 @@ import json
 from pathlib import Path
 
 import pytest
+import support
 from data.token_formats import EOS, byte_documents, read_split, write_jsonl
 
-from gpt_mesh.cli import data, main
+from gpt_mesh.cli import data
 from gpt_mesh.errors import InputError
 from gpt_mesh.tokenizer import load_tokenizer
 
@@ -60,12 +61,15 @@ def test_inspect_prints_counts_and_every_id(capsys):
     command("tokenize", "a.jsonl --output-dir out --tokenizer bytes --chunk-size 3")
     capsys.readouterr()
     ids = [*b"one", EOS, *"thrée".encode(), EOS]
-    main(["inspect", "out", "--json", "--ids"])
-    assert json.loads(capsys.readouterr().out).items() >= {"documents": 2, "tokens": 11, "ids": ids}.items()
-    main(["inspect", "out", "--ids"])
-    assert capsys.readouterr().out.split() == list(map(str, ids))
-    main(["inspect", "out"])
-    assert capsys.readouterr().out.split()[:4] == ["documents", "2", "tokens", "11"]
+
+    def inspect(*flags):
+        return support.command(capsys, "inspect", "out", *flags)[1]
+
+    assert (
+        json.loads(inspect("--json", "--ids")).items() >= {"documents": 2, "tokens": 11, "ids": ids}.items()
+    )
+    assert inspect("--ids").split() == list(map(str, ids))
+    assert inspect().split()[:4] == ["documents", "2", "tokens", "11"]
 
 
 def test_train_tokenizer_on_one_file_leaves_the_folders_other_files_alone():

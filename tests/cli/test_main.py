@@ -14,7 +14,7 @@ from support import ROOT, command, process, text_config_file
         (["train", "tiny", "n_layers=2"], 'Did you mean "n_layer"?'),
         (["train", "tiny", "epochs=2"], 'Did you mean "train_epochs"?'),
         (["train", "tiny", "max_steps=2"], 'Did you mean "train_steps"?'),
-        (["train", "tiny", "frozen=2"], "--help` lists the keys"),
+        (["train", "tiny", "walrus=2"], "--help` lists the keys"),
         (["train", "tiny", "lr=1e30"], "lr: 1e+30 is out of range"),
         (["train", "tiny", "lr=Infinity"], "lr: Infinity is out of range"),
         (["train", "tiny", "n_layer=4096", "n_embd=1048576"], "at least 5.4e+16 parameters, over the limit"),

@@ -33,8 +33,8 @@ def edit_in_secret(path):
 
 @pytest.fixture
 def encodings(monkeypatch):
-    calls, encode = [], examples.encode_examples
-    monkeypatch.setattr(examples, "encode_examples", lambda *given: calls.append(1) or encode(*given))
+    calls, encode = [], examples._encode
+    monkeypatch.setattr(examples, "_encode", lambda *given: calls.append(1) or encode(*given))
     return calls
 
 
@@ -102,7 +102,7 @@ def test_memory_does_not_grow_with_the_ids_of_the_examples(monkeypatch):
     def encode(records, *_):
         return (EncodedRecord(record, [np.arange(-1, 2000, dtype=np.int32)], False) for record, _ in records)
 
-    monkeypatch.setattr(examples, "encode_examples", encode)
+    monkeypatch.setitem(examples._KINDS, "examples", (examples.read_examples, encode))
 
     def peak(count):
         write_jsonl("a.jsonl", [{"prompt": f"{number}", "completion": "a"} for number in range(count)])

@@ -62,7 +62,7 @@ def assert_peft_gives(folder, logits, ids=IDS):
 @pytest.mark.parametrize(("first", "second"), list(itertools.permutations(output.FORMATS, 2)))
 def test_an_export_never_joins_or_replaces_one_of_another_format(first, second):
     names = {"hf": ["config.json", "model.safetensors"], "saved_model": ["saved_model.pb"]}
-    names["peft"] = ["adapter_config.json", "adapter_model.safetensors"]
+    names |= {"peft": ["adapter_config.json", "adapter_model.safetensors"], "gguf": ["model.gguf"]}
     Path("out").mkdir()
     for name in names[first]:
         Path("out", name).write_text("old")

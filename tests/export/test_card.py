@@ -54,6 +54,7 @@ def test_transformers_can_pad_a_batch_with_a_token_of_its_own_if_there_is_one():
     for name, token in {"plain": "</s>", "spare": "<|padding|>"}.items():
         Estimator(small(tokenizer=name, n_vocab=None)).export(f"{name}-out")
         theirs = transformers.AutoTokenizer.from_pretrained(f"{name}-out")
+        assert transformers.AutoConfig.from_pretrained(f"{name}-out").pad_token_id != theirs.eos_token_id
         assert theirs(["a", "a b c"], padding=True).input_ids[0][-1] == theirs.convert_tokens_to_ids(token)
         assert (
             transformers.GenerationConfig.from_pretrained(f"{name}-out").pad_token_id == theirs.pad_token_id

@@ -70,7 +70,7 @@ def test_documents_among_conversations_train_by_the_rule_that_every_command_uses
         Trainer, "queue", lambda self, call, *rest: calls.append(call) or queue(self, call, *rest)
     )
     estimator = perturbed(Estimator(config).train(max_steps=1)).train(max_steps=2)
-    reference, (batch,) = Reference(estimator.config, weights_of(estimator)), calls[-1].batches
+    reference, batch = Reference(estimator.config, weights_of(estimator)), calls[-1].batch
 
     losses, documents = np.zeros(batch["weights"].shape), batch["ids"][~batch["firsts"][:, 0]]
     for row, ids in enumerate(batch["ids"]):

@@ -52,6 +52,7 @@ def test_masks_are_filled_in_turn_with_what_plain_pytorch_finds_likeliest(loaded
         while MASK in row:
             new.append(int(reference.logits([[CLS, *row]])[0, 1 + row.index(MASK), :MASK].argmax()))
             row[row.index(MASK)] = new[-1]
+        assert result.pop("finish_reason") == "stop"
         assert result == {"prompt": prompt, "text": load_tokenizer("bytes").decode(row), "ids": new}
 
 

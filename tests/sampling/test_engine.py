@@ -122,7 +122,7 @@ def test_prompts_read_what_they_have_in_common_once(settings, passes):
     estimator, shots = model(**settings), "1 + 1 = 2. " * 8
     prompts = [f"{shots}{n} + 1 =" for n in range(3)]
     results = estimator.predict(prompts, temperature=0, max_new_tokens=4, num_samples=2, logprobs=True)
-    assert tokens_read(passes) == len(prompts[0]) - 1 + 2 * reader.CPU_CHUNK
+    assert tokens_read(passes) == len(shots) + 3 * len("0 + 1 ")
     for result in results:
         assert_follows_the_reference(estimator, result["prompt"], result)
 

@@ -180,7 +180,7 @@ def poison(monkeypatch, steps):
 
     def poisoned(self, call):
         if call.done + 1 in steps:
-            call.batches[0]["weights"][0, 0] = np.inf
+            call.batch["weights"][0, 0] = np.inf
         queue(self, call)
 
     monkeypatch.setattr(Trainer, "queue", poisoned)

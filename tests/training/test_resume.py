@@ -47,7 +47,7 @@ def test_resume_on_another_mesh_continues_the_curve():
 def test_resume_with_another_batch_size_skips_and_repeats_no_sequence(monkeypatch, capsys):
     seen, queue = [], Trainer.queue
     monkeypatch.setattr(
-        Trainer, "queue", lambda self, call: seen.extend(call.batches[0]["ids"]) or queue(self, call)
+        Trainer, "queue", lambda self, call: seen.extend(call.batch["ids"]) or queue(self, call)
     )
     config = small()
     Estimator(config).train(random_input_fn, max_steps=2)
