@@ -21,7 +21,8 @@ def shapes(args: argparse.Namespace) -> list[str]:
 
 
 def training_case(args: argparse.Namespace, precision: str, shape: str, **overrides: Any) -> dict[str, Any]:
-    config = Config.load(args.config)
+    sizes = {key: overrides[key] for key in ("n_layer", "n_head", "n_embd") if key in overrides}
+    config = Config.load(args.config, **sizes)
     batch, n_ctx = map(int, shape.split("x"))
     is_small = config.n_embd < 256
     return {

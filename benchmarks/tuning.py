@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import huggingface_hub
 from cases import GPT_MESH
 from rounds import Contender
 
@@ -60,6 +61,7 @@ def main() -> None:
     for name in args.peers:
         case = {"model": args.model, "precision": args.precision, "options": PEERS[name]}
         commands[f"TRL, {name}"] = Contender(name, "trl_tuning.py", case).command
+    huggingface_hub.snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"])  # Untimed.
     runs = [{name: timed(command, chats) for name, command in commands.items()} for _ in range(args.rounds)]
     ours = statistics.median(run["gpt-mesh"][0] for run in runs)
     print(f"{'':16}{'ratio':>8}{'peak GB':>9}  seconds")

@@ -1,6 +1,7 @@
 """The forward pass on any mesh, for any number of sequences of any length up to the context."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from gpt_mesh import ops
 from gpt_mesh.config import Config
 from gpt_mesh.data import Batch, bins
 from gpt_mesh.errors import InputError
+from gpt_mesh.host import runtime
 from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import JitMode
@@ -27,6 +29,10 @@ from gpt_mesh.placement.companion import Companion, CompanionGraph
 from gpt_mesh.placement.weights import DeviceWeights
 
 _SPARE_TOKENS = 1024
+_LEAST_ELEMENTS = (
+    1 << 16
+)  # Of a row's residual stream. Below it, tracing more parts costs more than it gains.
+_MOST_PARTS = 4
 _CPU_TOKENS = 1024  # A CPU is no faster with more at once.
 
 
@@ -150,6 +156,7 @@ class Scorer:
         most = max(2 * needed, _SPARE_TOKENS // padded)
         traced = [shape[0] for shape in self._shapes if shape[1:] == key and needed <= shape[0] <= most]
         rows = min(traced) if traced else max(1, min(needed, self._tokens_at_once // padded))
+        rows += -rows % self._side_by_side(padded) if rows > 1 else 0
         self._shapes.add((rows, *key))
         results = [
             self._call(wanted, {name: x[start:] for name, x in feeds.items()}, rows)
@@ -158,6 +165,13 @@ class Scorer:
         return [
             np.concatenate([x[:, :length] for x in pieces])[:count] for pieces in zip(*results, strict=True)
         ]
+
+    def _side_by_side(self, length: int) -> int:
+        """In a run that gives each core a part of its batch, an op has one core, so scoring does the same."""
+        mesh = self.model.mesh
+        is_one_cpu = mesh.layout.size == 1 and mesh.devices.jit_mode is JitMode.KERNELS
+        is_large = length * self.model.settings.n_embd >= _LEAST_ELEMENTS
+        return min(_MOST_PARTS, runtime.ops_side_by_side()) if is_one_cpu and is_large else 1
 
     def _call(self, wanted: str, feeds: Batch, rows: int) -> list[np.ndarray]:
         """Runs the first of the feeds' rows, `rows` on each device."""
@@ -168,10 +182,11 @@ class Scorer:
     def _program(self, wanted: str, example: Batch) -> Program:
         """With the feed `scored`, the head sees only those positions of each row."""
         model, graph, (rows, length) = self.model, self.model.graph(), example["ids"].shape
+        count = math.gcd(rows, self._side_by_side(length))
         streams: dict[range, mtf.Tensor] = {}
         companion, state = (wanted == "losses" and self._companion()) or (None, {})
         with model.mesh.targeted():
-            tokens = Tokens.of(graph, rows * model.mesh.layout.parts("batch"), length, example)
+            tokens = Tokens.of(graph, rows // count * model.mesh.layout.parts("batch"), length, example)
             beside = companion and CompanionGraph(companion, self.objective, graph, tokens, model.dtype)
             head, _ = gpt(graph, model.settings, tokens, model.dtype, streams=streams)
             if "scored" in example:
@@ -185,6 +200,13 @@ class Scorer:
             }[wanted]()
 
         def run(device: Device, slices: Mapping[str, Any], feeds: dict[str, tf.Tensor]) -> list[tf.Tensor]:
+            columns = zip(*(tf.split(x, count) for x in feeds.values()), strict=True)
+            parts = [of_part(device, slices, dict(zip(feeds, own, strict=True))) for own in columns]
+            return [tf.concat(pieces, 0) for pieces in zip(*parts, strict=True)]
+
+        def of_part(
+            device: Device, slices: Mapping[str, Any], feeds: dict[str, tf.Tensor]
+        ) -> list[tf.Tensor]:
             feeds = feeds | {"positions": ops.positions_of(feeds["ids"])}
             feeds |= beside.lower(device, slices, feeds) if beside else {}
             results = graph.lower(device, feeds, DeviceWeights(device, model.storage, slices), outputs)

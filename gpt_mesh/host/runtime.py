@@ -63,6 +63,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def ops_side_by_side() -> int:
+    """How many ops must run at once to keep all cores busy."""
+    return cores() if os.environ.get("TF_NUM_INTRAOP_THREADS") == "1" else 1
+
+
 def finished(result: Any) -> Future:
     """A future that has its result already."""
     future: Future = Future()

@@ -5,16 +5,14 @@ from dataclasses import dataclass, replace
 
 from gpt_mesh.config import Config
 from gpt_mesh.config.layout import Layout, parse_mesh_shape, parse_rules
-from gpt_mesh.planning.cores import concurrent_micro_batches
+from gpt_mesh.planning.cores import ENOUGH_TOKENS, concurrent_micro_batches
 from gpt_mesh.planning.estimate import Estimate, estimate, training_graph
 from gpt_mesh.planning.hardware import Hardware
 from gpt_mesh.planning.layouts import candidates
 from gpt_mesh.planning.storage import precision_of
 from gpt_mesh.step.graph import Batching, TrainingGraph
 
-# Past this many tokens a micro-batch is no faster, only larger.
-_ENOUGH_TOKENS = {"CPU": 4096}
-_ENOUGH_ON_ACCELERATORS = 65536
+_ENOUGH_ON_ACCELERATORS = 65536  # Past this many tokens a micro-batch is no faster, only larger.
 _FINER_FOR_GROUPS = 8
 _MOST_TRIED = 4
 # Where the batch allows, a pipeline gets enough micro-batches to idle a ninth of the time.
@@ -118,7 +116,7 @@ def _most_rows(config: Config, hardware: Hardware, layout: Layout) -> int | None
         return max(1, config.mesh.tokens_per_mb_per_replica // config.model.n_ctx)
     if not _accumulates_freely(config, hardware, layout):
         return None
-    tokens = _ENOUGH_TOKENS.get(hardware.kind, _ENOUGH_ON_ACCELERATORS)
+    tokens = ENOUGH_TOKENS if hardware.kind == "CPU" else _ENOUGH_ON_ACCELERATORS
     # Groups leave the last micro-batch half empty, so theirs are small.
     most = max(
         1, tokens // (_FINER_FOR_GROUPS if config.model.declaration.has_groups else 1) // config.model.n_ctx
@@ -149,7 +147,7 @@ def _batched(config: Config, hardware: Hardware, layout: Layout) -> Plan:
     parts = concurrent_micro_batches(config) if hardware.kind == "CPU" and layout.size == 1 else 1
     while True:
         batching = Batching.of(layout.share(config.rows), most)
-        if batching.count == 1 and parts > 1:
+        if parts > 1:
             batching = Batching(config.batch_size // parts, parts, concurrent=True)
         if hardware.kind == "CPU" and not config.mesh.recompute_grad:
             rows = batching.size if batching.concurrent else batching.micro_batch

@@ -17,7 +17,7 @@ from gpt_mesh.ops.elementwise import soft_cap_slope, soft_capped
 _MASKED = -1e30
 NEVER = 2**30  # The position of a key that no query sees. Learned keys have negative ones, which all see.
 _OF_QUERIES = ("positions", "starts", "origins", "prefixes")
-CPU_BLOCK, _ACCELERATOR_BLOCK = 256, 1024
+CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 1024
 _MOST_SHAPES = 8  # Each length of keys is another kernel to compile, so lengths are rounded up to a few.
 
 
