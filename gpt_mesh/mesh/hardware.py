@@ -1,12 +1,9 @@
 """Finding this process's devices, and what they can do."""
 
-import contextlib
 import importlib.util
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from gpt_mesh.config import MeshSettings
@@ -56,7 +53,7 @@ def find_devices(settings: MeshSettings, folder: str) -> Devices:
         cluster.leave_meeting(folder)
     if devices.is_cpu:
         sharers = len(devices.names) * (len(peers.neighbours) if peers else 1)
-        devices = replace(devices, memory=int(_USABLE_MEMORY * host_memory()) // sharers)
+        devices = replace(devices, memory=int(_USABLE_MEMORY * runtime.host_memory()) // sharers)
     return devices
 
 
@@ -71,17 +68,6 @@ def fastest_precision(devices: Devices) -> str:
         return "bfloat16" if capability >= (8, 0) else "float16" if capability >= (7, 0) else "float32"
     is_native = devices.kind == "TPU" or (devices.kind == "CPU" and runtime.has_native_bfloat16())
     return "bfloat16" if is_native else "float32"
-
-
-def host_memory() -> int:
-    """Bytes of memory, or the container's limit if that is less."""
-    limits = []
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes":
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits, default=sys.maxsize)
 
 
 def missing_runtime(kind: str) -> str | None:

@@ -5,7 +5,6 @@ import os
 from gpt_mesh.config import Config, size
 from gpt_mesh.host import runtime
 from gpt_mesh.mesh.cluster import process_place
-from gpt_mesh.mesh.hardware import host_memory
 
 ENOUGH_TOKENS = 4096  # Past this many a micro-batch is no faster, only larger.
 _LEAST_TOKENS = 128  # For each core, which reads all the weights for itself.
@@ -26,7 +25,7 @@ def concurrent_micro_batches(config: Config) -> int:
     is_even = cores <= _MOST_MICRO_BATCHES and config.batch_size % cores == 0
     fills_cores = is_even and _LEAST_TOKENS <= tokens // cores <= ENOUGH_TOKENS and process_place()[1] == 1
     # The threads are fixed before there is a plan, so half the memory is left for what this estimate misses.
-    return cores if fills_cores and _bytes_side_by_side(config, cores) <= host_memory() / 2 else 1
+    return cores if fills_cores and _bytes_side_by_side(config, cores) <= runtime.host_memory() / 2 else 1
 
 
 def dedicate_process(config: Config) -> None:

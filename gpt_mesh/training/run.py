@@ -13,10 +13,10 @@ from gpt_mesh.data.batches import Batches, input_fn_batches
 from gpt_mesh.errors import InputError
 from gpt_mesh.evaluating import InputFn
 from gpt_mesh.hook import Hook
+from gpt_mesh.host import runtime
 from gpt_mesh.inputs import Inputs
 from gpt_mesh.loaded import boundaries_of
 from gpt_mesh.mesh.faults import plain_errors
-from gpt_mesh.mesh.hardware import host_memory
 from gpt_mesh.planning import advice
 from gpt_mesh.planning.machine import Machine
 from gpt_mesh.planning.plan import make_plan
@@ -122,9 +122,9 @@ class Run:
         if self._machine.devices.is_cpu:
             return (
                 count * (self._plan.estimate.memory + sum(x.slice_bytes for x in shardings))
-                < 0.8 * host_memory()
+                < 0.8 * runtime.host_memory()
             )
-        return 4 * sum(4 * math.prod(x.shape) for x in shardings) < host_memory()
+        return 4 * sum(4 * math.prod(x.shape) for x in shardings) < runtime.host_memory()
 
     def _batches(self, state: TrainState, input_fn: InputFn | None) -> Batches:
         config, rows, position = state.config, state.trainer.local_rows, state.progress.position

@@ -126,13 +126,13 @@ def test_a_save_in_the_background_holds_its_own_step_though_training_has_gone_on
 
 def test_without_memory_for_a_snapshot_training_waits_for_the_tensors(one_device, monkeypatch):
     expected, write, threads = one_device.run(), writing._write, []
-    monkeypatch.setattr("gpt_mesh.training.run.host_memory", lambda: 1)
+    monkeypatch.setattr("gpt_mesh.host.runtime.host_memory", lambda: 1)
     monkeypatch.setattr(
         writing,
         "_write",
         lambda x, prefix: threads.extend([threading.current_thread()] * len(x)) or write(x, prefix),
     )
-    assert_same_bits(Estimator.load(trained().config.model_path), expected)
+    assert_same_bits(Estimator.load(trained(check_memory=False).config.model_path), expected)
     assert threads == [threading.current_thread()]
 
 

@@ -177,7 +177,7 @@ def test_a_mistake_is_named(capsys, arguments, message):
 
 def test_the_config_that_hung_on_colab_says_what_to_change_and_trains_when_shrunk(capsys, monkeypatch):
     Path("configs/mine.json").write_text(json.dumps(COLAB | {"model_path": "run", "train_steps": 2}))
-    monkeypatch.setattr("gpt_mesh.mesh.hardware.host_memory", lambda: 12 << 30)
+    monkeypatch.setattr("gpt_mesh.host.runtime.host_memory", lambda: 12 << 30)
     status, _, errors = main(capsys)
     assert status == 2 and "It would fit with: " in errors
     shrunk = ["n_layer=2", 'attention_types=["global","local"]', "n_embd=32", "n_head=4", "n_ctx=16"]

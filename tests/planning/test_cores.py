@@ -19,7 +19,7 @@ from gpt_mesh.step.graph import Batching
 
 def pretend(monkeypatch, cores=2, amx=True, memory=24 << 30):
     monkeypatch.setattr(runtime, "cores", lambda: cores)
-    monkeypatch.setattr("gpt_mesh.planning.cores.host_memory", lambda: memory)
+    monkeypatch.setattr(runtime, "host_memory", lambda: memory)
     monkeypatch.setattr(runtime, "has_amx", lambda: amx)
 
 

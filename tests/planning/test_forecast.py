@@ -113,7 +113,7 @@ def test_nothing_is_measured_if_told_so_or_if_the_model_does_not_fit(capsys, mon
     config = text_config_file("run")
     status, out, _ = command(capsys, "plan", config, "--no-measure")
     assert status == 0 and "estimated" in out and "of the peak, assumed" in out
-    monkeypatch.setattr("gpt_mesh.mesh.hardware.host_memory", lambda: 1000)
+    monkeypatch.setattr("gpt_mesh.host.runtime.host_memory", lambda: 1000)
     result, err = plan(capsys, config, "--price", "1")
     assert (result["hours"], result["cost"], result["tokens"]) == (None, None, 3 * 4 * 16)
     assert "does not fit, so it is not timed" in err

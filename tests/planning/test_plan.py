@@ -116,11 +116,11 @@ def test_compiling_without_the_compiler_names_the_extra(capsys, monkeypatch):
 
 
 def test_a_run_that_cannot_fit_stops_before_it_starts_unless_told_to_try(monkeypatch):
-    monkeypatch.setattr("gpt_mesh.mesh.hardware.host_memory", lambda: 2 * GIB)
+    monkeypatch.setattr("gpt_mesh.host.runtime.host_memory", lambda: 2 * GIB)
     with pytest.raises(InputError, match=r"does not fit.*tokens_per_mb_per_replica=16\n.*check_memory=false"):
         Estimator(small(train_batch_size=100_000, model_path="big")).train(random_input_fn)
     assert not Path("big").exists()
-    monkeypatch.setattr("gpt_mesh.mesh.hardware.host_memory", lambda: 1000)
+    monkeypatch.setattr("gpt_mesh.host.runtime.host_memory", lambda: 1000)
     Estimator(small(check_memory=False, model_path="anyway")).train(random_input_fn)
     assert Path("anyway/checkpoint-00000003").exists()
 
