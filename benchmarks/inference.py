@@ -17,11 +17,11 @@ OURS, THEIRS = "ours_inference.py", "pytorch_inference.py"
 
 
 def sample(args: argparse.Namespace) -> None:
-    """Greedy sampling after short prompts, one batch at a time. One stream is also set against llama.cpp."""
+    """Greedy sampling after short prompts, one batch at a time. Also against llama.cpp, if it is installed."""
     for batch in args.batch:
         case = _case(args, "sample", batch=batch, prompts=[batch, 5, 5], new_tokens=args.new_tokens)
         contenders = [Contender("gpt-mesh", OURS, case), Contender("transformers", THEIRS, case)]
-        if batch == 1 and shutil.which("llama-bench"):
+        if shutil.which("llama-batched-bench"):
             contenders.append(Contender("llama.cpp", "llama_cpp.py", case))
         interleave(contenders, args.rounds)
         print_table(f"sampling, batch {batch}, {args.precision}", contenders)

@@ -64,7 +64,7 @@ def fused(function: Callable[..., Any], threshold: int = 1) -> Callable[..., Any
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if current_mode() is not JitMode.KERNELS:
+        if current_mode() is not JitMode.KERNELS or is_compiling():
             return function(*args, **kwargs)
         tensors = filter(tf.is_tensor, tf.nest.flatten((args, kwargs)))
         return (plain if all(_is_small(x, threshold) for x in tensors) else kernel)(*args, **kwargs)

@@ -8,6 +8,7 @@ from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import barrier
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.mesh.spmd import Slice
+from gpt_mesh.ops.fusion import fuse
 from gpt_mesh.ops.operation import DeviceContext, GraphMesh, GraphOptions, Operation, Spec, value_of
 from gpt_mesh.ops.parameter import Parameter, Tuning, Weights
 from gpt_mesh.ops.quantized import Dequantize, parameters_for
@@ -114,10 +115,12 @@ class Graph:
         weights: Weights,
         outputs: Sequence[mtf.Tensor],
         buffers: dict[str, tf.Tensor] | None = None,
+        fuses: bool = False,
     ) -> list[tf.Tensor]:
         """This device's slices of `outputs`; one from inside a loop comes as a stack. `buffers` are updated."""
         run = DeviceContext(device, feeds, weights, {} if buffers is None else buffers)
-        lowering = lower_all(self.mesh, grouped(self.needed(outputs), outputs), run, {})
+        items = grouped(self.needed(outputs), outputs)
+        lowering = lower_all(self.mesh, fuse(items, outputs, device.layout) if fuses else items, run, {})
         return [value_of(lowering, output) for output in outputs]
 
 

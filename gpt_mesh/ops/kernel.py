@@ -5,7 +5,7 @@ recomputes the function from its inputs, which costs less than storing what lies
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -98,6 +98,10 @@ class _Kernel(Operation):
     @functools.cached_property
     def again(self) -> mtf.Tensor:
         return _Kernel(self.signature, self.inputs, self.outputs[0].shape.dims, inline=False).outputs[0]
+
+    @property
+    def fusion_key(self) -> Hashable:
+        return self.signature
 
     def row_axes(self, layout: Layout) -> Axes:
         return layout.axes_of(self.outputs[0].shape[-1].name) if self.signature.row_size else ()

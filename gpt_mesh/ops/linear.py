@@ -1,14 +1,14 @@
 """Products with weight matrices, and look-ups in them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from gpt_mesh.config.layout import Layout
 from gpt_mesh.host import runtime
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import JitMode, barrier, current_gpu, current_mode
-from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.mesh.shim import is_compiling, mtf, tf
 from gpt_mesh.ops.elementwise import add, add_bias, scale
 from gpt_mesh.ops.graph import Graph
 from gpt_mesh.ops.join import join, split
@@ -68,10 +68,14 @@ def factors(graph: Graph) -> list[Parameter]:
 
 
 def times_transposed(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    """a times b transposed. With few rows on a CPU the factors swap places, since oneDNN repacks the second."""
-    if current_mode() is JitMode.KERNELS and a.shape[0] <= FEW_ROWS:
-        return tf.transpose(tf.matmul(b, a, transpose_b=True))
-    return tf.matmul(a, b, transpose_b=True)
+    """a times b transposed. With few rows on a CPU the factors swap places, since its libraries repack the second."""
+    if current_mode() is not JitMode.KERNELS or a.shape[0] > FEW_ROWS:
+        return tf.matmul(a, b, transpose_b=True)
+    if is_compiling() and a.shape[0] > 1 and b.shape[0] % 2 == 0:
+        # XLA would swap them back, except in a batch of matmuls.
+        halves = tf.matmul(tf.reshape(b, [2, -1, b.shape[1]]), tf.stack([a, a]), transpose_b=True)
+        return tf.transpose(tf.reshape(halves, [b.shape[0], -1]))
+    return tf.transpose(tf.matmul(b, a, transpose_b=True))
 
 
 def transposed_times(a: tf.Tensor, b: tf.Tensor, transpose_b: bool = False) -> tf.Tensor:
@@ -87,6 +91,10 @@ class _Matmul(Operation):
         super().__init__(
             [a, b], [([dim for dim in a.shape.dims + b.shape.dims if dim not in self._shared], a.dtype)]
         )
+
+    @property
+    def fusion_key(self) -> Hashable:
+        return ()
 
     def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
         return [_product(device.layout, self.inputs, slices, self.outputs[0])]

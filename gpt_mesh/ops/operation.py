@@ -1,7 +1,7 @@
 """The base of our Mesh TensorFlow operations: plain TensorFlow code on one device's slices."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,6 +83,11 @@ class Operation(mtf.Operation):
 
     def compute(self, device: Device, *slices: tf.Tensor) -> Sequence[tf.Tensor]:
         raise NotImplementedError
+
+    @property
+    def fusion_key(self) -> Hashable:
+        """All that its code depends on, beside its tensors' shapes. With None it stays out of fusions."""
+        return None
 
     def cost(self, layout: Layout) -> Cost:
         return Cost()

@@ -1,5 +1,7 @@
 """Renaming a dimension, which moves data wherever the layout splits the two names differently."""
 
+from collections.abc import Hashable
+
 from gpt_mesh.config.layout import Axes, Layout
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.mesh.spmd import Slice
@@ -16,6 +18,10 @@ class Rename(Operation):
     def __init__(self, x: mtf.Tensor, old: str, new: str) -> None:
         super().__init__([x], [(x.shape.rename_dimension(old, new).dims, x.dtype)])
         self._old, self._new = old, new
+
+    @property
+    def fusion_key(self) -> Hashable:
+        return ()
 
     def moves_data(self, layout: Layout) -> bool:
         return layout.axes_of(self._old) != layout.axes_of(self._new)

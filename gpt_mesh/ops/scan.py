@@ -85,8 +85,8 @@ class LayerLoop:
     @property
     def captured(self) -> list[mtf.Tensor]:
         """The tensors that the body takes from outside."""
-        inside = {self.enter, *self.body}
-        return list(dict.fromkeys(x for op in self.body for x in op.inputs if x.operation not in inside))
+        inside = {y for op in (self.enter, *self.body) for y in op.outputs}
+        return list(dict.fromkeys(x for op in self.body for x in op.inputs if x not in inside))
 
     @property
     def uses(self) -> list[AccumulateGrad]:

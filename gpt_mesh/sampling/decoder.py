@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpt_mesh import ops
+from gpt_mesh.host import runtime
 from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.model import Tokens, gpt
 from gpt_mesh.ops.elementwise import soft_capped
-from gpt_mesh.ops.linear import times_transposed
+from gpt_mesh.ops.linear import FEW_ROWS, times_transposed
 from gpt_mesh.ops.operation import STATE
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.placement.weights import DeviceWeights, cast_once
@@ -84,7 +85,9 @@ class Decoder:
                 start = tf.where(tf.equal(state["token"], inputs["eos_id"]), position, state["start"])
                 feeds |= {"starts": start[:, None], "origins": start[:, None]}
                 state = state | {"start": start}
-            hidden, *head_weights = graph.lower(device, feeds, weights, head.tensors, buffers)
+            hidden, *head_weights = graph.lower(
+                device, feeds, weights, head.tensors, buffers, self._fuses(rows)
+            )
             logits = self._logits(device, hidden[:, 0], *head_weights)
             token = chooser.choose(logits[:, : self.n_tokens], state["seen"], inputs["keys"], state["totals"])
             shown = tf.cast(tf.where(state["left"] > 0, token, -1), tf.float32)  # No id has over 24 bits.
@@ -106,6 +109,11 @@ class Decoder:
         start = 0, True, tf.fill([rows, STEPS_PER_CALL, 1 + SCORES], -1.0), inputs["state"]
         *_, record, state = jit.loop(lambda _, goes_on, *rest: goes_on, body, start)
         return device.gather(record, axes, 0), state
+
+    def _fuses(self, rows: int) -> bool:
+        """Whether XLA's matmuls keep up with oneDNN's. For a single row it would widen 16-bit weights first."""
+        keeps_up = self.model.dtype == tf.float32 or (rows > 1 and not runtime.has_amx())
+        return jit.current_mode() is jit.JitMode.KERNELS and rows <= FEW_ROWS and keeps_up
 
     def _length_of(self, cache: Mapping[str, tf.Tensor]) -> int:
         lengths = (x.shape[-2] for name, x in cache.items() if not name.endswith(STATE))

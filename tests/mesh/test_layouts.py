@@ -31,7 +31,7 @@ def test_any_placement_gives_the_numbers_of_one_device(one_device, seed, record_
     device = os.environ.get("GPT_MESH_DEVICE", "xla-cpu" if seed % 4 == 2 else "cpu")
     run = trained(**numbers | placement, device=device, predict_batch_size=2)
     record_property("errors", assert_same_run(run, one_device.run(numbers)))
-    if "mlm_training" not in numbers and (device == "xla-cpu" or seed % 4 == 1):
+    if "mlm_training" not in numbers and (device == "xla-cpu" or seed % 4 < 2):
         assert run.predict(prompts, **options) == samples
 
 

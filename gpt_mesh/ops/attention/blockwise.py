@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from gpt_mesh.mesh import traces
 from gpt_mesh.mesh.jit import JitMode, barrier, current_gpu, current_mode, fused, lightly_fused
-from gpt_mesh.mesh.shim import tf
+from gpt_mesh.mesh.shim import is_compiling, tf
 from gpt_mesh.ops import random
 from gpt_mesh.ops.elementwise import soft_cap_slope, soft_capped
 
@@ -65,7 +65,9 @@ def blocks_of(
 def forward(options: AttentionOptions, blocks: Blocks, *operands: Any) -> list[tf.Tensor]:
     """From q, k, v and their coordinates, the output and each query's log-sum-exp."""
     reads_cache = not options.in_order and blocks[-1].stop == 1 and current_mode() is JitMode.KERNELS
-    return _shared(_forward_one if reads_cache else _forward, options, blocks)(*operands)
+    return _shared(_forward_one if reads_cache and not is_compiling() else _forward, options, blocks)(
+        *operands
+    )
 
 
 def backward(options: AttentionOptions, blocks: Blocks, *operands: Any) -> list[tf.Tensor]:
@@ -74,7 +76,7 @@ def backward(options: AttentionOptions, blocks: Blocks, *operands: Any) -> list[
 
 
 def _shared(direction: Callable[..., Any], options: AttentionOptions, blocks: Blocks) -> Callable[..., Any]:
-    if current_mode() is JitMode.KERNELS:
+    if current_mode() is JitMode.KERNELS and not is_compiling():
         return _traced_once(direction, options, blocks)
     return functools.partial(direction, options, blocks)
 

@@ -3,7 +3,7 @@
 Devices that hold different keys of the same queries combine their results through each query's log-sum-exp.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from gpt_mesh.config.layout import Axes, Layout
@@ -60,6 +60,10 @@ class _Attention(Operation):
         self.tensors, self.options = tensors, options
         self._sequence, self._memory = q.shape[3], tensors["k"].shape[2]
         self.slots = tensors["learned_k"].shape[1].size if "learned_k" in tensors else 0
+
+    @property
+    def fusion_key(self) -> Hashable:
+        return self.options, tuple(self.tensors)
 
     def summed_over(self, layout: Layout, output: mtf.Tensor) -> Axes:
         return ()
