@@ -9,7 +9,10 @@ from gpt_mesh.mesh.shim import tf
 
 def row(stack: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
     """On a CPU this slice shares the stack's memory. XLA makes the simplest code of a gather."""
-    return stack[index] if current_mode() is JitMode.KERNELS else tf.gather(stack, index)
+    if current_mode() is not JitMode.KERNELS:
+        return tf.gather(stack, index)
+    begin = tf.reshape(index, [1])  # Half the ops of `stack[index]`.
+    return tf.strided_slice(stack, begin, begin, [1], shrink_axis_mask=1)
 
 
 class Rows(NamedTuple):

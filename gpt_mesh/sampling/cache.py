@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.jit import JitMode, current_gpu, current_mode
 from gpt_mesh.mesh.shim import mtf, tf
@@ -141,10 +143,9 @@ class _Remember(Operation):
 
 def _written(buffer: tf.Tensor, new: tf.Tensor, positions: tf.Tensor, layer: tf.Tensor | None) -> tf.Tensor:
     *_, batch, heads, length, features = buffer.shape
-    index = tf.reshape(
-        tf.reshape(tf.range(batch * heads) * length, [batch, heads, 1]) + positions[:, None], [-1]
-    )
-    index = index if layer is None else index + layer * (batch * heads * length)
+    positions = positions if layer is None else positions + layer * (batch * heads * length)
+    firsts = np.arange(batch * heads, dtype=np.int32).reshape(batch, heads, 1) * length
+    index = tf.reshape(tf.reshape(positions, [batch, 1, -1]) + firsts, [-1])
     flat, new = tf.reshape(buffer, [-1, features]), tf.reshape(new, [-1, features])
     # A CPU's scatter would copy the whole cache, which nothing else reads.
     if current_mode() is JitMode.KERNELS:
