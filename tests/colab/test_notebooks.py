@@ -91,7 +91,7 @@ def test_one_notebook_goes_from_text_to_an_export_and_the_other_fine_tunes_that(
         PROMPT="Hi",
         CHECK=False,
         NEW_TOKENS=4,
-        SETTINGS=settings | {"lr": 0.03, "train_steps": 30, "chat_template": "short.jinja"},
+        SETTINGS=settings | {"lr": 0.03, "train_steps": 90, "chat_template": "short.jinja"},
     )
     before, after = map(float, re.findall(r"held-out loss (\S+) -> (\S+)", printed)[0])
     # LoRA leaves the head as it is, and so young a model's has little to give.
