@@ -31,6 +31,7 @@ class Gpu:
 
 # Up to this many elements, a few plain ops are quicker than starting one compiled kernel.
 PLAIN_ELEMENTS = 1 << 14
+_LIGHT = 4  # Times as many, where there are only two or three ops.
 
 _target: contextvars.ContextVar[tuple[JitMode, Gpu | None]] = contextvars.ContextVar(
     "target", default=(JitMode.KERNELS, None)
@@ -55,6 +56,16 @@ def targeting(jit_mode: JitMode, gpu: Gpu | None = None) -> Iterator[None]:
         _target.reset(token)
 
 
+def makes_kernels() -> bool:
+    """Whether what is traced now runs as plain ops, among which a `fused` function is a kernel of its own."""
+    return current_mode() is JitMode.KERNELS and not is_compiling()
+
+
+def is_worth_compiling(elements: int) -> bool:
+    """Whether even the lightest work on a tensor of this size gains from a kernel."""
+    return elements > _LIGHT * PLAIN_ELEMENTS
+
+
 def fused(function: Callable[..., Any], threshold: int = 1) -> Callable[..., Any]:
     """Makes a function without matmuls or collectives one kernel, traced and compiled once per shape.
 
@@ -64,7 +75,7 @@ def fused(function: Callable[..., Any], threshold: int = 1) -> Callable[..., Any
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if current_mode() is not JitMode.KERNELS or is_compiling():
+        if not makes_kernels():
             return function(*args, **kwargs)
         tensors = filter(tf.is_tensor, tf.nest.flatten((args, kwargs)))
         return (plain if all(_is_small(x, threshold) for x in tensors) else kernel)(*args, **kwargs)
@@ -79,7 +90,7 @@ def always_fused(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def lightly_fused(function: Callable[..., Any]) -> Callable[..., Any]:
     """`fused` only on larger tensors, since a function of two or three ops gains less from it."""
-    return fused(function, threshold=4)
+    return fused(function, threshold=_LIGHT)
 
 
 def _is_small(x: tf.Tensor, threshold: int) -> bool:

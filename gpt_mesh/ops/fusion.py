@@ -14,21 +14,20 @@ from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.shim import mtf, tf
 from gpt_mesh.mesh.spmd import Slice
 from gpt_mesh.ops.operation import DeviceContext, Operation, slice_size, value_of
-from gpt_mesh.ops.scan import LayerLoop, lower_all
+from gpt_mesh.ops.scan import LayerLoop, last_uses, lower_all, outside_inputs
 
 
 def fuse(items: Sequence[Any], outputs: Iterable[mtf.Tensor], layout: Layout) -> list[Any]:
     """Operations and loops, with a `Fusion` in place of each run of operations that have a `fusion_key`."""
-    last_use = {x: index for index, item in enumerate(items) for x in _inputs_of(item)}
-    last_use |= dict.fromkeys(outputs, len(items))
+    last_use = last_uses(items, outputs)
     result: list[Any] = []
     run: list[Operation] = []
 
     def close(index: int) -> None:
-        inputs = list(dict.fromkeys(x for op in run for x in op.inputs if x.operation not in run))
+        inputs = outside_inputs(run)
         used = [y for op in run for y in op.outputs if last_use.get(y, -1) >= index]
         # A small model would wait longer for the compiler than it gains.
-        is_large = any(slice_size(layout, x.shape.dims) > 4 * jit.PLAIN_ELEMENTS for x in inputs)
+        is_large = any(jit.is_worth_compiling(slice_size(layout, x.shape.dims)) for x in inputs)
         result.extend([Fusion.of(run, inputs, used, layout)] if is_large else run)
         run.clear()
 
@@ -39,15 +38,11 @@ def fuse(items: Sequence[Any], outputs: Iterable[mtf.Tensor], layout: Layout) ->
             run.append(item)
             continue
         # Whatever needs nothing of the run, such as reading a weight, goes before it.
-        if any(x.operation in run for x in _inputs_of(item)):
+        if any(x.operation in run for x in item.inputs):
             close(index)
         result.append(item)
     close(len(items))
     return result
-
-
-def _inputs_of(item: Any) -> list[mtf.Tensor]:
-    return [*item.enter.inputs, *item.captured] if isinstance(item, LayerLoop) else item.inputs
 
 
 def _is_fusible(op: mtf.Operation, layout: Layout) -> bool:

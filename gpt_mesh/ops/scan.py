@@ -85,8 +85,11 @@ class LayerLoop:
     @property
     def captured(self) -> list[mtf.Tensor]:
         """The tensors that the body takes from outside."""
-        inside = {y for op in (self.enter, *self.body) for y in op.outputs}
-        return list(dict.fromkeys(x for op in self.body for x in op.inputs if x not in inside))
+        return [x for x in outside_inputs(self.body) if x.operation is not self.enter]
+
+    @property
+    def inputs(self) -> list[mtf.Tensor]:
+        return [*self.enter.inputs, *self.captured]
 
     @property
     def uses(self) -> list[AccumulateGrad]:
@@ -173,12 +176,26 @@ def _through_stages(device: Device, passes: Callable[[Carry], Carry], start: Car
     return carry._replace(x=device.broadcast(carry.x, axes, stages - 1))
 
 
+def outside_inputs(operations: Sequence[mtf.Operation]) -> list[mtf.Tensor]:
+    """The tensors that these operations take and do not make, each once."""
+    inside = {y for op in operations for y in op.outputs}
+    return list(dict.fromkeys(x for op in operations for x in op.inputs if x not in inside))
+
+
+def last_uses(
+    items: Sequence[mtf.Operation | LayerLoop], outputs: Iterable[mtf.Tensor]
+) -> dict[mtf.Tensor, int]:
+    """The index of the last item that takes each tensor. `outputs` are used after all."""
+    return {x: index for index, item in enumerate(items) for x in item.inputs} | dict.fromkeys(
+        outputs, len(items)
+    )
+
+
 def grouped(
     operations: Sequence[mtf.Operation], outputs: Iterable[mtf.Tensor]
 ) -> list[mtf.Operation | LayerLoop]:
     """The operations, with a `LayerLoop` in place of each span from an `Enter` to its `Exit`."""
-    last_use = {x: index for index, op in enumerate(operations) for x in op.inputs}
-    last_use |= dict.fromkeys(outputs, len(operations))
+    last_use = last_uses(operations, outputs)
     items: list[Any] = []
     for index, op in enumerate(operations):
         if isinstance(op, Exit):

@@ -11,6 +11,7 @@ from gpt_mesh.host import runtime
 from gpt_mesh.ops.fusion import Fusion
 
 LLAMA = {"architecture": "llama", "n_kv_head": 2, "scan_layers": True}
+RARE = ["neo_macaron_scalenorm_untied", "neo_axial_rezero_none", "shared_glu_macaron_scalenorm"]
 PROMPTS = [[5, 6, 7], [8], [9, 10, 11, 12]]
 
 
@@ -41,9 +42,9 @@ def assert_scores_are_pytorchs(prompts=PROMPTS, tolerance=1e-4, **settings):
         VARIANTS["local_and_memory_keys"],
         VARIANTS["llama"] | TWO_BY_TWO,
         LLAMA | {"device_count": 4, "mesh_shape": "x:2,y:2", "layout": "layers:x,embd:y"},
-        *(pytest.param(VARIANTS[name], marks=pytest.mark.long) for name in list(VARIANTS)[3:6]),
+        *(pytest.param(VARIANTS[name], marks=pytest.mark.long) for name in RARE),
     ],
-    ids=["loop", "local", "2x2", "stages", "macaron", "rezero", "shared"],
+    ids=["loop", "local", "2x2", "stages", *RARE],
 )
 def test_fused_layers_give_pytorchs_log_probabilities(traced, settings):
     assert_scores_are_pytorchs(**settings)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpt_mesh.mesh import traces
-from gpt_mesh.mesh.jit import JitMode, barrier, current_gpu, current_mode, fused, lightly_fused
-from gpt_mesh.mesh.shim import is_compiling, tf
+from gpt_mesh.mesh.jit import JitMode, barrier, current_gpu, current_mode, fused, lightly_fused, makes_kernels
+from gpt_mesh.mesh.shim import tf
 from gpt_mesh.ops import random
 from gpt_mesh.ops.elementwise import soft_cap_slope, soft_capped
 
@@ -64,10 +64,8 @@ def blocks_of(
 
 def forward(options: AttentionOptions, blocks: Blocks, *operands: Any) -> list[tf.Tensor]:
     """From q, k, v and their coordinates, the output and each query's log-sum-exp."""
-    reads_cache = not options.in_order and blocks[-1].stop == 1 and current_mode() is JitMode.KERNELS
-    return _shared(_forward_one if reads_cache and not is_compiling() else _forward, options, blocks)(
-        *operands
-    )
+    reads_cache = not options.in_order and blocks[-1].stop == 1 and makes_kernels()
+    return _shared(_forward_one if reads_cache else _forward, options, blocks)(*operands)
 
 
 def backward(options: AttentionOptions, blocks: Blocks, *operands: Any) -> list[tf.Tensor]:
@@ -76,7 +74,7 @@ def backward(options: AttentionOptions, blocks: Blocks, *operands: Any) -> list[
 
 
 def _shared(direction: Callable[..., Any], options: AttentionOptions, blocks: Blocks) -> Callable[..., Any]:
-    if current_mode() is JitMode.KERNELS and not is_compiling():
+    if makes_kernels():
         return _traced_once(direction, options, blocks)
     return functools.partial(direction, options, blocks)
 
