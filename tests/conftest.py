@@ -78,6 +78,10 @@ def as_gpus(monkeypatch):
     """Once called, runs take `device=xla-cpu`, with the operations of GPUs that have no cuDNN."""
     from gpt_mesh.mesh import hardware
     from gpt_mesh.mesh.jit import Gpu
+    from gpt_mesh.mesh.shim import tf
+
+    def worst_memory(shape, dtype):
+        return tf.fill(shape, tf.constant(float("nan") if dtype.is_floating else -1, dtype))
 
     def find_devices(settings, folder):
         devices = hardware.find_devices(dataclasses.replace(settings, device="xla-cpu"), folder)
@@ -91,5 +95,6 @@ def as_gpus(monkeypatch):
         monkeypatch.setattr("gpt_mesh.placement.buckets.LEAST_BUCKET_ELEMENTS", 4096)
         monkeypatch.setattr("gpt_mesh.ops.loss._GPU_CHUNK_LOGITS", 8192)
         monkeypatch.setattr("gpt_mesh.ops.loss._GPU_TILE", 8)
+        monkeypatch.setattr("gpt_mesh.mesh.stacks.uninitialized", worst_memory)
 
     return start

@@ -196,3 +196,8 @@ def call_stablehlo(text: str, operands: Sequence[tf.Tensor], results: Sequence[t
         platforms=["CPU"],
         disabled_checks=["platform"],
     )
+
+
+def uninitialized(shape: Sequence[int], dtype: tf.DType) -> tf.Tensor:
+    """Memory that no kernel has written. Only XLA's back end for GPUs has this."""
+    return xla_ops.xla_custom_call([], "AllocateBuffer", "", dtype, shape)

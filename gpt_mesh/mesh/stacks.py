@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpt_mesh.mesh.jit import JitMode, current_mode
-from gpt_mesh.mesh.shim import tf
+from gpt_mesh.mesh.jit import JitMode, current_gpu, current_mode
+from gpt_mesh.mesh.shim import tf, uninitialized
 
 
 def row(stack: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
@@ -26,6 +26,13 @@ class Rows(NamedTuple):
     @classmethod
     def empty(cls, count: int, shape: Sequence[int], dtype: tf.DType) -> "Rows":
         return cls(tf.TensorArray(dtype, count, element_shape=shape, clear_after_read=False))
+
+    @classmethod
+    def unwritten(cls, count: int, shape: Sequence[int], dtype: tf.DType) -> "Rows":
+        """For a loop that writes every row. A GPU is spared filling them with zeros first."""
+        if not current_gpu():
+            return cls.empty(count, shape, dtype)
+        return cls.of(uninitialized([count, *shape], dtype))
 
     @classmethod
     def of(cls, stack: tf.Tensor) -> "Rows":

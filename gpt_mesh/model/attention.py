@@ -52,7 +52,7 @@ def attention(scope: Scope, x: mtf.Tensor, layer: LayerType) -> mtf.Tensor:
     inward = [projection("query", [dims.heads, dims.group], std_query)]
     inward += [projection(name, [dims.heads], std) for name in ("key", "value")]
     inward += [projection("gate", [dims.heads, dims.group], std)] if variant.gates_attention else []
-    q, k, v, *gates = ops.project(x, inward)
+    q, k, v, *gates = ops.project(x, inward, apart=not (layer.rotates or settings.qk_norm))
     q, k, v = by_head("query", q), by_head("key", k), by_head("value", v)
     k, v = (ops.rename(y, "sequence", "memory_length") for y in (k, v))
     if scope.cache:

@@ -102,7 +102,8 @@ def mlp(scope: Scope, x: mtf.Tensor) -> mtf.Tensor:
     settings, embd, inner = scope.settings, scope.dims.embd, scope.dims.intermediate
     std_in, std_out = mlp_stds(scope, inner)
     names = ["in", "gate"] if settings.mlp_glu else ["in"]
-    hidden, *gates = ops.project(x, [linear(scope.child(name), [embd], [inner], std_in) for name in names])
+    inward = [linear(scope.child(name), [embd], [inner], std_in) for name in names]
+    hidden, *gates = ops.project(x, inward, apart=True)
     if gates:
         hidden = ops.gate(hidden, gates[0], settings.activation_function)
     else:

@@ -11,9 +11,11 @@ from typing import Any
 
 from gpt_mesh.config.layout import Axes, Layout
 from gpt_mesh.mesh.device import Device
-from gpt_mesh.mesh.jit import barrier, current_gpu, fused, lightly_fused
+from gpt_mesh.mesh.jit import current_gpu, fused, lightly_fused
 from gpt_mesh.mesh.shim import mtf, tf
+from gpt_mesh.ops.gpu_kernels import apart_from
 from gpt_mesh.ops.operation import Cost, Operation, spec_of
+from gpt_mesh.ops.rename import Rename
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,15 @@ def kernel(
 
 
 def recomputed(x: mtf.Tensor) -> mtf.Tensor:
-    """`x`, or with `selective_recompute` the same computed again, from inputs that the backward pass holds anyway."""
-    return x.operation.again if x.mesh.options.selective_recompute and isinstance(x.operation, _Kernel) else x
+    """`x`, or the same computed again for the backward pass.
+
+    That saves memory under `selective_recompute`. In a GPU's loop it also saves time: two copies, through a stack.
+    """
+    op = x.operation
+    is_wanted = isinstance(op, Operation) and (
+        x.mesh.options.selective_recompute or (current_gpu() and op.in_loop)
+    )
+    return op.again or x if is_wanted else x
 
 
 class _Kernel(Operation):
@@ -97,7 +106,9 @@ class _Kernel(Operation):
 
     @functools.cached_property
     def again(self) -> mtf.Tensor:
-        return _Kernel(self.signature, self.inputs, self.outputs[0].shape.dims, inline=False).outputs[0]
+        # A loop would keep a tensor once under each of its names.
+        inputs = [x.operation.again if isinstance(x.operation, Rename) else x for x in self.inputs]
+        return _Kernel(self.signature, inputs, self.outputs[0].shape.dims, inline=False).outputs[0]
 
     @property
     def fusion_key(self) -> Hashable:
@@ -136,8 +147,7 @@ class _KernelGradient(Operation):
 
     def compute(self, device: Device, *slices: tf.Tensor) -> list[tf.Tensor]:
         if current_gpu() and not self._forward.signature.formula.affine:
-            # The barrier makes XLA compute the forward pass's float32 temporaries again instead of keeping them.
-            slices = tuple(barrier(slices))
+            slices = tuple(apart_from(self._forward, slices))
         dy, given = slices[0], dict(zip(self._given, slices[1:], strict=True))
         layout, signature = device.layout, self._forward.signature
         specs = tuple(

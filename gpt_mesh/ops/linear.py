@@ -13,7 +13,7 @@ from gpt_mesh.ops.elementwise import add, add_bias, scale
 from gpt_mesh.ops.graph import Graph
 from gpt_mesh.ops.join import join, split
 from gpt_mesh.ops.kernel import kernel, recomputed
-from gpt_mesh.ops.operation import Cost, Operation, slice_shape, slice_size, spec_of
+from gpt_mesh.ops.operation import Cost, Operation, PassThrough, slice_shape, slice_size, spec_of
 from gpt_mesh.ops.parameter import Parameter
 from gpt_mesh.ops.scatter import segment_sum
 from gpt_mesh.ops.weights import Read, as_stored, for_backward, is_frozen
@@ -40,19 +40,45 @@ class Projection(NamedTuple):
     adapter: Adapter | None = None
 
 
-def project(x: mtf.Tensor, layers: Sequence[Projection]) -> list[mtf.Tensor]:
-    """x times each matrix, plus its bias. On a GPU that is one matmul, unless copying the weights would cost more."""
-    tokens = x.shape.dims[:-1]
-    if current_gpu() and len(layers) > 1 and math.prod(dim.size for dim in tokens) > FEW_ROWS:
-        weights, biases, _ = zip(*layers, strict=True)
-        (y,) = project(x, [Projection(join(weights), None if biases[0] is None else join(biases))])
-        ys = split(y, [tokens + weight.shape.dims[1:] for weight in weights])
+def project(x: mtf.Tensor, layers: Sequence[Projection], apart: bool = False) -> list[mtf.Tensor]:
+    """x times each matrix, plus its bias. On a GPU that is one matmul, unless copying the weights would cost more.
+
+    With `apart` only the gradient is joined: for results that are kept as they are, parting would be a copy.
+    """
+    if current_gpu() and len(layers) > 1 and math.prod(dim.size for dim in x.shape.dims[:-1]) > FEW_ROWS:
+        ys = _JoinedBackward(x, layers).outputs if apart else _joined(x, layers)
     else:
-        ys = [matmul(x, w) if bias is None else add_bias(matmul(x, w), bias) for w, bias, _ in layers]
+        ys = _separate(x, layers)
     return [
         add(y, matmul(scale(matmul(x, adapter.a), adapter.scale), adapter.b)) if adapter else y
         for y, (_, _, adapter) in zip(ys, layers, strict=True)
     ]
+
+
+def _separate(x: mtf.Tensor, layers: Sequence[Projection]) -> list[mtf.Tensor]:
+    return [matmul(x, w) if bias is None else add_bias(matmul(x, w), bias) for w, bias, _ in layers]
+
+
+def _joined(x: mtf.Tensor, layers: Sequence[Projection]) -> list[mtf.Tensor]:
+    weights, biases, _ = zip(*layers, strict=True)
+    (y,) = _separate(x, [Projection(join(weights), None if biases[0] is None else join(biases))])
+    return split(y, [x.shape.dims[:-1] + weight.shape.dims[1:] for weight in weights])
+
+
+class _JoinedBackward(PassThrough):
+    def __init__(self, x: mtf.Tensor, layers: Sequence[Projection]) -> None:
+        self._layers, ys = layers, _separate(x, layers)
+        self._sources = [x, *(y for layer in layers for y in layer[:2] if y is not None)]
+        super().__init__([*self._sources, *ys], list(map(spec_of, ys)))
+
+    def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor | None]:
+        first = len(self.graph.operations)
+        with self.mesh.looping(self.in_loop):
+            ys = _joined(
+                self.inputs[0], self._layers
+            )  # Nothing needs their values, so they are never computed.
+        gradients = mtf.gradients(ys, self._sources, grad_ys, operations=self.graph.operations[first:])
+        return [*gradients, *[None] * len(ys)]
 
 
 def embed(table: mtf.Tensor, ids: mtf.Tensor) -> mtf.Tensor:
@@ -104,7 +130,7 @@ class _Matmul(Operation):
 
     def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor]:
         (x, weight), dy = self.inputs, grad_ys[0]
-        if current_gpu() and not is_frozen(weight):
+        if current_gpu() and not (is_frozen(weight) or self.in_loop):
             return _BothGradients(self, [x, dy, for_backward(weight)]).outputs
         return [matmul(dy, for_backward(weight)), matmul(recomputed(x), dy)]
 

@@ -1,7 +1,8 @@
 """The base of our Mesh TensorFlow operations: plain TensorFlow code on one device's slices."""
 
+import contextlib
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +44,16 @@ class GraphMesh(mtf.Mesh):
     def __init__(self, options: GraphOptions) -> None:
         super().__init__(mtf.Graph(), "mesh")
         self.options = options
+        self.in_loop = False
+
+    @contextlib.contextmanager
+    def looping(self, in_loop: bool = True) -> Iterator[None]:
+        """Operations that are made inside belong to the forward pass of a loop over layers."""
+        before, self.in_loop = self.in_loop, in_loop
+        try:
+            yield
+        finally:
+            self.in_loop = before
 
 
 class DeviceContext(SpmdMeshImpl):
@@ -80,6 +91,7 @@ class Operation(mtf.Operation):
         self._outputs = [
             mtf.Tensor(self, mtf.Shape(list(dims)), dtype, index=i) for i, (dims, dtype) in enumerate(outputs)
         ]
+        self.in_loop: bool = self.mesh.in_loop  # Then its gradient is in another loop, and reads from stacks.
 
     def compute(self, device: Device, *slices: tf.Tensor) -> Sequence[tf.Tensor]:
         raise NotImplementedError
@@ -87,6 +99,11 @@ class Operation(mtf.Operation):
     @property
     def fusion_key(self) -> Hashable:
         """All that its code depends on, beside its tensors' shapes. With None it stays out of fusions."""
+        return None
+
+    @property
+    def again(self) -> mtf.Tensor | None:
+        """Its first output once more, if that is cheap to make from what its gradient needs anyway."""
         return None
 
     def cost(self, layout: Layout) -> Cost:

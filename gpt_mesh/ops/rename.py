@@ -23,6 +23,10 @@ class Rename(Operation):
     def fusion_key(self) -> Hashable:
         return ()
 
+    @property
+    def again(self) -> mtf.Tensor:
+        return rename(self.inputs[0], self._old, self._new)
+
     def moves_data(self, layout: Layout) -> bool:
         return layout.axes_of(self._old) != layout.axes_of(self._new)
 

@@ -23,7 +23,9 @@ from gpt_mesh.ops.weights import AccumulateGrad
 def scan(function: Callable[[mtf.Tensor], mtf.Tensor], x: mtf.Tensor, count: int) -> mtf.Tensor:
     """Applies `function` to its own result `count` times. Loops cannot be nested."""
     (inside,) = Enter(x, count, is_reversed=False).outputs
-    return Exit([inside, function(inside)], [spec_of(x)]).outputs[0]
+    with x.mesh.looping():
+        y = function(inside)
+    return Exit([inside, y], [spec_of(x)]).outputs[0]
 
 
 class Enter(PassThrough):
@@ -105,7 +107,7 @@ class LayerLoop:
         started = {*run.weights.gradients, *(op.parameter.name for op in uses if not op.parameter.layers)}
         passes = functools.partial(self.passes, run, self.given(lowering), started)
         with run.in_order():
-            saved = [Rows.empty(count, run.slice_shape(y.shape), y.dtype) for y in self.saved]
+            saved = [Rows.unwritten(count, run.slice_shape(y.shape), y.dtype) for y in self.saved]
             totals = {op.parameter.name: _first_total(run, op, count) for op in uses}
             start = Carry(value_of(lowering, self.enter.inputs[0]), saved, totals, run.buffers)
             x, saved, totals, buffers = _through_stages(run.device, passes, start)
@@ -229,7 +231,7 @@ def _first_total(run: DeviceContext, use: AccumulateGrad, count: int) -> Rows | 
     shape = run.weights.slice_shape(parameter.layer)
     if not parameter.layers:
         return tf.zeros(shape) if total is None else tf.cast(total, tf.float32)
-    return Rows.empty(count, shape, use.inputs[0].dtype) if total is None else Rows.of(total)
+    return Rows.unwritten(count, shape, use.inputs[0].dtype) if total is None else Rows.of(total)
 
 
 def _row(total: Rows | tf.Tensor, index: tf.Tensor) -> tf.Tensor:

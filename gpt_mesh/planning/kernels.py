@@ -88,7 +88,7 @@ def _launched(computations: dict[str, Computation], name: str, times: int) -> It
     for label, instruction in computation.items():
         if inner := _inner(instruction):
             yield from _launched(computations, inner[0], times * inner[1])
-        elif instruction.opcode not in _FREE and not instruction.opcode.endswith("-done"):
+        elif _is_kernel(instruction):
             reads = [sum(_sizes(computation[operand].shape)) for operand in instruction.operands]
             writes = _sizes(instruction.shape)
             if instruction.opcode == "fusion":
@@ -97,6 +97,11 @@ def _launched(computations: dict[str, Computation], name: str, times: int) -> It
             elif instruction.opcode == "custom-call" and re.search(r"[su]8\[\d+\]\S*\)$", instruction.shape):
                 writes.pop()  # A library's workspace, which it may or may not touch.
             yield Kernel(label, _kind(instruction), times * (sum(reads) + sum(writes)))
+
+
+def _is_kernel(instruction: _Instruction) -> bool:
+    is_free = instruction.opcode in _FREE or instruction.opcode.endswith("-done")
+    return not is_free and 'custom_call_target="AllocateBuffer"' not in instruction.attributes
 
 
 def _narrowed(reads: list[int], fusion: Computation) -> list[int]:

@@ -27,7 +27,7 @@ def precision_of(config: Config, hardware: Hardware) -> str:
 
 
 def _loop_pays(config: Config, hardware: Hardware, trains: bool) -> bool:
-    """Never on a GPU, where a loop copies every activation that it keeps, in and out of a stack."""
+    """Never on a GPU, where a loop copies the activations that it keeps, in and out of a stack."""
     if hardware.kind == "CPU":
         model, optimizer = config.model, make_optimizer(config.optimizer, "float32")
         has_small_gradients = model.n_embd <= _WIDEST_ON_A_CPU or config.tuning.lora_rank is not None

@@ -2,22 +2,25 @@
 
 import numpy as np
 import pytest
+import torch
 from reference import Reference
 from support import gradients_of, perturbed, random_ids, relative_error, small, weights_of
 
 from gpt_mesh import Estimator
 from gpt_mesh.mesh.shim import tf
-from gpt_mesh.ops import scatter
+from gpt_mesh.ops import gpu_kernels, scatter
 
 MODELS = {
     "gpt2": ({}, 1e-5),
     "grouped_llama": ({"architecture": "llama", "n_kv_head": 2, "qk_norm": True}, 1e-5),
     "gpt2_bfloat16": ({"precision": "bfloat16"}, 0.02),
+    "loop": ({"scan_layers": True, "n_layer": 3}, 1e-5),
+    "llama_loop_bfloat16": ({"architecture": "llama", "scan_layers": True, "precision": "bfloat16"}, 0.02),
     "scale_norm": ({"architecture": "gpt_neo", "scalenorm": True, "no_weight_tie": True, "z_loss": 0}, 1e-5),
 }
 
 
-@pytest.mark.parametrize("name", [*list(MODELS)[:3], pytest.param("scale_norm", marks=pytest.mark.long)])
+@pytest.mark.parametrize("name", [*list(MODELS)[:-1], pytest.param("scale_norm", marks=pytest.mark.long)])
 def test_the_loss_and_every_gradient_equal_pytorchs(as_gpus, name):
     as_gpus()
     settings, tolerance = MODELS[name]
@@ -28,6 +31,21 @@ def test_the_loss_and_every_gradient_equal_pytorchs(as_gpus, name):
     for key, expected in reference.gradients().items():
         if "key/bias" not in key:  # It has no true gradient.
             assert relative_error(gradients[key], expected) < 3 * tolerance, key
+
+
+def test_the_residual_stream_is_still_float32_after_it_is_stored_in_halves():
+    bits = np.random.default_rng(0).integers(0, 2**32, 100_000, np.uint32)
+    tie, special = bits & 0xFFFF == 0x8000, np.float32([0, -0.0, np.inf, -np.inf, np.finfo("float32").max])
+    values = np.concatenate([bits[~tie].view(np.float32), special])
+    values = values[
+        ~(np.abs(values) < np.finfo("float32").tiny) | (values == 0)
+    ]  # XLA flushes those to zero.
+    run = tf.function(gpu_kernels.stored_in_halves, jit_compile=True, autograph=False)
+    whole, rounded = run(values)
+    np.testing.assert_array_equal(whole, values)
+    np.testing.assert_array_equal(tf.cast(rounded, tf.float32), torch.tensor(values).bfloat16().float())
+    ties = np.float32([1 + 2**-8, 1 + 3 * 2**-8, -1 - 2**-8])
+    np.testing.assert_array_max_ulp(run(ties)[0].numpy(), ties, 1)
 
 
 @pytest.mark.parametrize("count", [5, 300])

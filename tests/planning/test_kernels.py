@@ -29,6 +29,7 @@ ENTRY %main (x: f32[8,4]) -> bf16[4,4] {
   %row = f32[16,2]{1,0} fusion(%x, %pair), kind=kLoop, calls=%put
   %gemm = (bf16[4,4]{1,0}, s8[4096]{0}) custom-call(%cast, %cast), custom_call_target="__cublas$lt$matmul"
   %flash = (bf16[4,4]{1,0}, f32[4]{0}, u8[0]{0}) custom-call(%cast), custom_call_target="__cudnn$fmhaSoftmax"
+  %room = f32[64]{0} custom-call(), custom_call_target="AllocateBuffer"
   %loop = (s32[], pred[6]{0}) while(%x), body=%body, backend_config={"known_trip_count":{"n":"5"}}
   ROOT %y = bf16[4,4]{1,0} get-tuple-element(%gemm), index=0
 }

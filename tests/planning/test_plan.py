@@ -99,7 +99,8 @@ def test_settings_that_leave_memory_idle_are_kept_and_get_advice(capsys):
 def test_gpt2_compiled_for_an_h100_keeps_to_its_bytes(capsys):
     arguments = "gpt2_small", "train_batch_size=32", "--hardware", "h100", "--compile"
     plain, masked = plan(capsys, *arguments), plan(capsys, *arguments, "mask_documents=true")
-    assert plain["bytes_moved_other"] <= 55e9 and plain["bytes_moved"] <= 105e9
+    assert plain["bytes_moved_other"] <= 48e9 and plain["bytes_moved"] <= 101e9
+    assert plan(capsys, *arguments, "scan_layers=true")["bytes_moved"] <= 125e9
     assert plain["bytes_compiled"] <= 12 * GIB and masked["bytes_moved"] <= 1.1 * plain["bytes_moved"]
     assert 0.95 <= plain["bytes_per_device"] / plain["bytes_compiled"] <= 1.2
 
