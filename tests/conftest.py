@@ -63,6 +63,19 @@ def compiled_kernels(monkeypatch):
 
 
 @pytest.fixture
+def wholes(compiled_kernels, monkeypatch):
+    """For each program that draws, whether it was compiled whole. The processor has 32 MiB of cache."""
+    from gpt_mesh.host import runtime
+    from gpt_mesh.sampling import compiling
+
+    seen, decide = [], compiling.compiles_whole
+    monkeypatch.setattr(runtime, "has_amx", lambda: False)
+    monkeypatch.setattr(runtime, "last_level_cache", lambda: 32 << 20)
+    monkeypatch.setattr(compiling, "compiles_whole", lambda *args: seen.append(decide(*args)) or seen[-1])
+    return seen
+
+
+@pytest.fixture
 def small_tiles(monkeypatch):
     """Once called, a small model's head leaves out the tokens that do not count, as a real model's does."""
 

@@ -63,6 +63,13 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@functools.cache
+def last_level_cache() -> int:
+    """The bytes of the largest cache that a core has, as Linux lists it; 0 on other systems."""
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max((int(size.read_text().strip().removesuffix("K")) << 10 for size in sizes), default=0)
+
+
 def host_memory() -> int:
     """Bytes of memory, or the container's limit if that is less."""
     limits = []

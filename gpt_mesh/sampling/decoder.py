@@ -1,20 +1,21 @@
 """The programs of sampling: a pass over prompts, one that goes on with a text, and a loop of one token at a time."""
 
+import functools
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from gpt_mesh import ops
-from gpt_mesh.host import runtime
 from gpt_mesh.mesh import jit
 from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.model import Tokens, gpt
 from gpt_mesh.ops.elementwise import soft_capped
-from gpt_mesh.ops.linear import FEW_ROWS, times_transposed
+from gpt_mesh.ops.linear import times_transposed
 from gpt_mesh.ops.operation import STATE
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.placement.weights import DeviceWeights, cast_once
+from gpt_mesh.sampling import compiling
 from gpt_mesh.sampling.cache import EmptyCache, FedCache
 from gpt_mesh.sampling.choose import SCORES, Chooser, Stages
 
@@ -66,6 +67,15 @@ class Decoder:
         many it has `left` to draw, for which the cache must have room. If documents are masked, each row also has
         the `start` of its document, and the `eos_id` that starts another.
         """
+        if not compiling.compiles_whole(self.model, inputs["keys"].shape[0], inputs["state"]["cache"]):
+            return self._extend(device, slices, inputs)
+        with jit.targeting(jit.JitMode.WHOLE):
+            whole = functools.partial(self._extend, device, slices)
+            return tf.function(whole, jit_compile=True, autograph=False)(inputs)
+
+    def _extend(
+        self, device: Device, slices: Mapping[str, Any], inputs: Mapping[str, Any]
+    ) -> tuple[tf.Tensor, dict]:
         rows, length = inputs["keys"].shape[0], self._length_of(inputs["state"]["cache"])
         masks, axes = "eos_id" in inputs, self.model.storage.batch_axes
         graph, tokens = self._graph(
@@ -86,7 +96,7 @@ class Decoder:
                 feeds |= {"starts": start[:, None], "origins": start[:, None]}
                 state = state | {"start": start}
             hidden, *head_weights = graph.lower(
-                device, feeds, weights, head.tensors, buffers, self._fuses(rows)
+                device, feeds, weights, head.tensors, buffers, compiling.fuses(self.model, rows)
             )
             logits = self._logits(device, hidden[:, 0], *head_weights)
             token = chooser.choose(logits[:, : self.n_tokens], state["seen"], inputs["keys"], state["totals"])
@@ -109,11 +119,6 @@ class Decoder:
         start = 0, True, tf.fill([rows, STEPS_PER_CALL, 1 + SCORES], -1.0), inputs["state"]
         *_, record, state = jit.loop(lambda _, goes_on, *rest: goes_on, body, start)
         return device.gather(record, axes, 0), state
-
-    def _fuses(self, rows: int) -> bool:
-        """Whether XLA's matmuls keep up with oneDNN's. For a single row it would widen 16-bit weights first."""
-        keeps_up = self.model.dtype == tf.float32 or (rows > 1 and not runtime.has_amx())
-        return jit.current_mode() is jit.JitMode.KERNELS and rows <= FEW_ROWS and keeps_up
 
     def _length_of(self, cache: Mapping[str, tf.Tensor]) -> int:
         lengths = (x.shape[-2] for name, x in cache.items() if not name.endswith(STATE))

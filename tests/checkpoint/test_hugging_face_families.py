@@ -127,6 +127,16 @@ def test_a_family_trains_scores_and_samples_in_a_loop_on_any_layout(family, layo
     assert_same_text(estimator, model)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["gemma3", *RECENT])
+def test_a_family_follows_transformers_in_a_cpus_compiled_loop_and_in_a_gpus(family, wholes, as_gpus):
+    model = saved(family, config={"num_hidden_layers": 8, "layer_types": None, "mlp_only_layers": []})
+    assert_same_text(Estimator.load("theirs", scan_layers=True, predict_batch_size=1), model)
+    assert wholes == [True]
+    as_gpus()
+    assert_same_step(Estimator.load("theirs", scan_layers=True), model)
+
+
 @pytest.mark.parametrize("family", ["gemma2", *map(long, ["qwen2", "gpt_neox", "gemma3", *RECENT])])
 def test_a_gpus_step_has_the_gradients_of_transformers(family, as_gpus):
     model = saved(family)

@@ -1,4 +1,4 @@
-"""On a CPU, a real model's operations between two writes to the cache are one kernel."""
+"""On a CPU, a real model's operations between two writes to the cache are one kernel, or its whole loop is."""
 
 import numpy as np
 import pytest
@@ -20,6 +20,7 @@ def traced(compiled_kernels, monkeypatch):
     """The fusions that have been traced."""
     seen, call = [], Fusion.__call__
     monkeypatch.setattr("gpt_mesh.mesh.traces._traces", {})
+    monkeypatch.setattr(runtime, "last_level_cache", lambda: 0)
     monkeypatch.setattr(Fusion, "__call__", lambda self, *slices: seen.append(self) or call(self, *slices))
     return seen
 
@@ -67,3 +68,27 @@ def test_bfloat16_is_fused_too_and_stays_near_float32(traced, monkeypatch):
     monkeypatch.setattr(runtime, "has_amx", lambda: False)
     assert_scores_are_pytorchs(tolerance=0.25, precision="bfloat16", **LLAMA)
     assert traced
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_loop_that_is_compiled_whole_gives_pytorchs_log_probabilities(wholes, name):
+    assert_scores_are_pytorchs(PROMPTS[:1], **VARIANTS[name], scan_layers=True)
+    assert wholes == [True]
+
+
+def test_several_rows_of_bfloat16_are_compiled_whole_and_stay_near_float32(wholes):
+    assert_scores_are_pytorchs(tolerance=0.25, precision="bfloat16", **LLAMA)
+    assert wholes == [True]
+
+
+def test_a_text_goes_on_unchanged_when_its_layers_outgrow_the_processors_cache(wholes, monkeypatch):
+    estimator = perturbed(Estimator(small(**LLAMA, n_layer=2, n_ctx=2048)), std=0.3)
+    monkeypatch.setattr("gpt_mesh.sampling.engine._AHEAD", 32)
+    weights = sum(x.nbytes for name, x in weights_of(estimator).items() if name.startswith("layer_0/"))
+    per_token = 2 * 4 * estimator.config.model.kv_heads * estimator.config.model.features_per_head
+    monkeypatch.setattr(runtime, "last_level_cache", lambda: 2 * (weights + 64 * per_token))
+    options = {"max_new_tokens": 90, "seed": 1, "top_k": 9, "top_p": 0.9, "repetition_penalty": 1.2}
+    (result,) = estimator.predict(PROMPTS[:1], **options)
+    assert wholes[0] and not wholes[-1]
+    (beside_others, *_) = estimator.predict(PROMPTS, **options)
+    assert result["ids"] == beside_others["ids"] and len(result["ids"]) == 90
