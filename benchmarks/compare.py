@@ -150,6 +150,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.set and args.task not in ("train", "scan"):
         parser.error("--set is for train and scan")
+    if len(args.shape or []) > 1 and args.task not in ("train", "experts", "context"):
+        parser.error(f"{args.task} takes one --shape")
     if args.task in ("race", "recipes") and not args.data:
         parser.error(f"{args.task} needs --data, a text file such as tiny Shakespeare")
     if args.precision and args.task in ("start", "depth", "recipes"):
