@@ -11,7 +11,6 @@ from gpt_mesh.mesh.device import Device
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.model import Tokens, gpt
 from gpt_mesh.ops.elementwise import soft_capped
-from gpt_mesh.ops.linear import times_transposed
 from gpt_mesh.ops.operation import STATE
 from gpt_mesh.placement import PlacedModel
 from gpt_mesh.placement.weights import DeviceWeights, cast_once
@@ -131,7 +130,7 @@ class Decoder:
     def _logits(
         self, device: Device, hidden: tf.Tensor, table: tf.Tensor, bias: tf.Tensor | None = None
     ) -> tf.Tensor:
-        logits = device.sum(times_transposed(hidden, table), device.layout.axes_of("embd"))
+        logits = device.sum(compiling.times_table(self.model, hidden, table), device.layout.axes_of("embd"))
         logits = logits if bias is None else tf.cast(logits, tf.float32) + bias
         logits = soft_capped(logits, self.model.settings.logit_softcap)
         logits = device.gather(logits, device.layout.axes_of("vocab"), 1)

@@ -76,8 +76,9 @@ def test_a_loop_that_is_compiled_whole_gives_pytorchs_log_probabilities(wholes, 
     assert wholes == [True]
 
 
-def test_several_rows_of_bfloat16_are_compiled_whole_and_stay_near_float32(wholes):
-    assert_scores_are_pytorchs(tolerance=0.25, precision="bfloat16", **LLAMA)
+@pytest.mark.parametrize("rows", [1, 3])
+def test_bfloat16_is_compiled_whole_and_stays_near_float32(wholes, rows):
+    assert_scores_are_pytorchs(PROMPTS[:rows], tolerance=0.25, precision="bfloat16", **LLAMA)
     assert wholes == [True]
 
 
