@@ -11,7 +11,7 @@ from gpt_mesh import ops
 from gpt_mesh.config import ModelSettings
 from gpt_mesh.config.layout import Layout
 from gpt_mesh.mesh.device import Device
-from gpt_mesh.mesh.jit import always_fused
+from gpt_mesh.mesh.jit import always_fused, barrier
 from gpt_mesh.mesh.programs import Mesh
 from gpt_mesh.mesh.shim import tf
 from gpt_mesh.mesh.variables import ReadRegion, Region, host_of
@@ -123,7 +123,8 @@ class PlacedModel:
                     if parameter.std:
                         key = device.split(key, sharding.axes[0], 0) if parameter.layers else key
                         key = tf.reshape(key, [-1] + [1] * len(layer.shape) if parameter.layers else [])
-                        coordinates = sharding.layer.coordinates(device)
+                        # The barrier stops XLA from storing every element's index as a constant.
+                        coordinates = barrier(sharding.layer.coordinates(device))
                         previous = [_normal(key, tf.constant(parameter.std), coordinates, layer.shape)]
                     else:
                         previous = [tf.fill(sharding.slice_shape, parameter.mean)]
